@@ -1,0 +1,65 @@
+"""Picks the command, and turns a user's mistake into a message."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from voicegraft.console import say
+from voicegraft.errors import VoicegraftError
+
+# Each is a module of this package, imported only when it runs: the libraries take seconds to load.
+COMMANDS = {
+    "fit": "Start a run, or continue the one in --run_dir.",
+    "prepare": "Turn your files into shards.",
+    "synthesize": "Add missing speech with a TTS voice, and write a manifest.",
+    "speak": "Get one spoken reply.",
+    "evaluate": "Score a model on held-out data.",
+    "export": "Write a safetensors folder that loads without Lightning.",
+    "recipes": "List the recipes, or print one to edit.",
+}
+
+
+def main(arguments: Sequence[str] | None = None, default_recipe: str | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser("voicegraft", description="Teach language models to speak.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parsers = {name: commands.add_parser(name, help=job, description=job) for name, job in COMMANDS.items()}
+    if not arguments or arguments[0] not in COMMANDS:
+        parser.parse_args(arguments[:1] or ["--help"])
+    name = arguments[0]
+
+    # Class paths in recipes name files in the working folder. It comes last, so it shadows nothing installed.
+    sys.path.append(os.getcwd())
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        command = importlib.import_module(f"voicegraft.cli.{name}")
+        if name == "fit":
+            command.run(arguments[1:], default_recipe)
+            return
+        command.add_arguments(parsers[name])
+        parsers[name].add_argument("--json", action="store_true", help="print the result as one JSON object")
+        options = parsers[name].parse_args(arguments[1:])
+        with contextlib.redirect_stdout(sys.stderr):
+            result = command.run(options)
+        print(json.dumps(result) if options.json else getattr(command, "describe", _describe)(result))
+    except VoicegraftError as error:
+        say(f"voicegraft {name}: {error}")
+        sys.exit(1)
+    except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
+        say(f"voicegraft {name}: {error.filename2 or error.filename}: {error.strerror}.")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _describe(result: dict[str, object]) -> str:
+    width = max(map(len, result))
+    return "\n".join(
+        f"{key:<{width}}  {round(value, 4) if isinstance(value, float) else value}" for key, value in result.items()
+    )

@@ -1,0 +1,1 @@
+"""Dialogues, the files they come from and the shards they are stored in."""

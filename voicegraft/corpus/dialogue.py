@@ -1,0 +1,65 @@
+"""A dialogue as training and evaluation see it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from torch import Tensor
+
+from voicegraft.audio import HEARING_RATE, Audio, AudioFormat, read_audio
+
+Role = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A user's speech, still encoded: its length is known without decoding it."""
+
+    data: bytes
+    audio_format: AudioFormat
+    seconds: float
+
+    @classmethod
+    def from_audio(cls, audio: Audio, audio_format: AudioFormat = "flac") -> "Clip":
+        heard = Audio(audio.at_rate(HEARING_RATE), HEARING_RATE)
+        return cls(heard.encode(audio_format), audio_format, heard.seconds)
+
+    @cached_property
+    def audio(self) -> Audio:
+        return read_audio(self.data)
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Role
+    content: str | None = None  # text that the model reads or writes
+    transcript: str | None = None  # what `clip` says
+    clip: Clip | None = None
+    tokens: Tensor | None = None  # the assistant's speech, as a flat codec stream
+    speaker: str | None = None
+
+    @property
+    def as_text(self) -> str | None:
+        """The turn for a model that cannot hear."""
+        return "\n".join(part for part in (self.content, self.transcript) if part) or None
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """An optional system turn, then user and assistant turns in alternation."""
+
+    id: str
+    turns: tuple[Turn, ...]
+
+    @property
+    def system(self) -> str | None:
+        return self.turns[0].content if self.turns[0].role == "system" else None
+
+    @property
+    def exchanges(self) -> list[tuple[Turn, Turn]]:
+        spoken = [turn for turn in self.turns if turn.role != "system"]
+        return list(zip(spoken[::2], spoken[1::2], strict=True))
+
+    def audio_seconds(self, token_rate: float) -> float:
+        heard = sum(turn.clip.seconds for turn in self.turns if turn.clip)
+        return heard + sum(len(turn.tokens) for turn in self.turns if turn.tokens is not None) / token_rate

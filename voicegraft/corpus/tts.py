@@ -1,0 +1,59 @@
+"""Text-to-speech engines that `synthesize` can use."""
+
+import re
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from voicegraft.audio import Audio
+from voicegraft.component import Component
+from voicegraft.errors import VoicegraftError
+
+
+class TextToSpeech(Component, ABC):
+    @abstractmethod
+    def say(self, text: str, voice: str, steady: bool) -> Audio:
+        """`steady` asks for the same sound each time, which makes a reply voice easier to learn."""
+
+
+class PiperTextToSpeech(TextToSpeech):
+    """A voice is a name in `rhasspy/piper-voices`, such as `en_US-ljspeech-medium`, or an `.onnx` file."""
+
+    def __init__(self) -> None:
+        try:
+            import piper
+        except ImportError as error:
+            raise VoicegraftError('Piper is an extra. Install it with: pip install ".[piper]"') from error
+        self._piper = piper
+        self._voices: dict[str, Any] = {}
+
+    def say(self, text: str, voice: str, steady: bool) -> Audio:
+        if voice not in self._voices:
+            self._voices[voice] = self._piper.PiperVoice.load(*_voice_files(voice))
+        model = self._voices[voice]
+        noise = 0.0 if steady else None
+        settings = self._piper.SynthesisConfig(noise_scale=noise, noise_w_scale=noise)
+        # Piper reads [[...]] as raw phonemes.
+        text = re.sub(r"[\[\]]{2,}", " ", text)
+        chunks = [chunk.audio_float_array for chunk in model.synthesize(text, settings)]
+        return Audio(torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *chunks])), model.config.sample_rate)
+
+
+def _voice_files(voice: str) -> tuple[str, str]:
+    from huggingface_hub import hf_hub_download
+
+    if voice.endswith(".onnx"):
+        if not (Path(voice).is_file() and Path(f"{voice}.json").is_file()):
+            raise VoicegraftError(f"The voice {voice} needs that file and {voice}.json.")
+        return voice, f"{voice}.json"
+    try:
+        locale, speaker, quality = voice.split("-")
+        path = f"{locale.split('_')[0]}/{locale}/{speaker}/{quality}/{voice}.onnx"
+        return hf_hub_download("rhasspy/piper-voices", path), hf_hub_download("rhasspy/piper-voices", f"{path}.json")
+    except Exception as error:  # the hub client raises its HTTP library's errors too
+        raise VoicegraftError(
+            f"Cannot fetch the Piper voice {voice!r}. Give a name such as en_US-ljspeech-medium, or an .onnx file."
+        ) from error

@@ -1,0 +1,12 @@
+"""Randomness as a pure function of its inputs, so that it is the same on any rank and after any restart."""
+
+import hashlib
+import random
+
+
+def stable_seed(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")
+
+
+def seeded_random(*parts: int | str) -> random.Random:
+    return random.Random(stable_seed(*parts))
