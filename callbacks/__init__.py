@@ -1,0 +1,21 @@
+"""The methods' callbacks, and those that take care of a run."""
+
+from voicegraft.callbacks.checkpoints import Checkpoints
+from voicegraft.callbacks.cka_layer_selection import CKALayerSelection
+from voicegraft.callbacks.finite_guard import FiniteGuard
+from voicegraft.callbacks.monitor import Monitor
+from voicegraft.callbacks.spoken_samples import SpokenSamples
+from voicegraft.callbacks.stage_switch import StageSwitch
+from voicegraft.callbacks.stop_control import StopControl
+from voicegraft.callbacks.watchdog import Watchdog
+
+__all__ = [
+    "CKALayerSelection",
+    "Checkpoints",
+    "FiniteGuard",
+    "Monitor",
+    "SpokenSamples",
+    "StageSwitch",
+    "StopControl",
+    "Watchdog",
+]

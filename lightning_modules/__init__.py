@@ -1,0 +1,6 @@
+"""The two methods as LightningModules."""
+
+from voicegraft.lightning_modules.base import SpeechModule
+from voicegraft.lightning_modules.prime_speech import PrimeSpeech
+
+__all__ = ["PrimeSpeech", "SpeechModule"]

@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from voicegraft.console import say
@@ -37,6 +38,7 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "0" if sys.stderr.isatty() else "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    warnings.filterwarnings("ignore", message="`past_key_values` is deprecated")  # its successor is not in 5.17
     try:
         command = importlib.import_module(f"voicegraft.cli.{name}")
         if name == "fit":

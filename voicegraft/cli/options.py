@@ -2,12 +2,14 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
 from voicegraft.corpus.records import BadRow, Record
+from voicegraft.generation import ReplyOptions, Sampling, SpeechModel
 
 
 def positive_integer(text: str) -> int:
@@ -38,3 +40,23 @@ def _device(name: str) -> torch.device:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise argparse.ArgumentTypeError(f"this machine has no device {name!r}") from error
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a run folder, a checkpoint or an export")
+
+
+def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("--k", type=positive_integer, help="speech tokens a step (default: the most trained)")
+    parser.add_argument("--speaker", help="one of the recipe's voices (default: the first)")
+    parser.add_argument("--temperature", type=float, help="for speech; 0 is greedy (default: the recipe's)")
+    parser.add_argument("--seed", type=int, default=0, help="for sampling")
+    add_device_argument(parser)
+
+
+def reply_options(options: argparse.Namespace, model: SpeechModel) -> ReplyOptions:
+    sampling = Sampling(**model.card["speech_sampling"])
+    if options.temperature is not None:
+        sampling = replace(sampling, temperature=options.temperature)
+    return ReplyOptions(k=options.k, speaker=options.speaker, speech_sampling=sampling, seed=options.seed)

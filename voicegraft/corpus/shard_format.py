@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import tarfile
 import zlib
 from dataclasses import asdict, dataclass
@@ -17,6 +18,7 @@ from voicegraft.speech_codecs import CodecIdentity
 
 SHARD_FORMAT_VERSION = 1
 CATALOGUE_NAME = "dataset.json"
+SHARD_NAME = re.compile(r"[\w-]+\.tar\b")
 INDEX_RECORD = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")])
 TEXT_FIELDS = ("content", "transcript", "speaker")
 
@@ -33,6 +35,11 @@ class ShardSummary:
     index_crc32: int
     audio_seconds: float
     unspoken_characters: int  # of the dialogues that have no speech at all
+
+    def __post_init__(self) -> None:
+        # The name becomes part of a path, URL or command.
+        if not SHARD_NAME.fullmatch(self.name) or self.dialogues < 1:
+            raise ValueError(self.name)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_format import (
@@ -134,7 +134,7 @@ def _expand(patterns: list[str]) -> Iterator[str]:
     for pattern in patterns:
         try:
             yield from braceexpand(pattern, escape=False)
-        except UnbalancedBracesError as error:
+        except ValueError as error:
             raise VoicegraftError(f"{pattern} has unbalanced braces.") from error
 
 

@@ -50,9 +50,9 @@ def write_shard(dialogues: Iterator[Dialogue], folder: Path, number: int, codec:
                 seconds = dialogue.audio_seconds(codec.token_rate)
                 audio_seconds += seconds
                 unspoken_characters += 0 if seconds else sum(len(turn.as_text or "") for turn in dialogue.turns)
-        with partial.open("rb") as file:
+        with partial.open("rb") as written:
             spans = zip([0, *ends], ends, strict=False)
-            records = [(start, end - start, zlib.crc32(file.read(end - start))) for start, end in spans]
+            records = [(start, end - start, zlib.crc32(written.read(end - start))) for start, end in spans]
         index = np.array(records, dtype=INDEX_RECORD).tobytes()
         with atomic_write(folder / index_name(name)) as partial_index:
             partial_index.write_bytes(index)

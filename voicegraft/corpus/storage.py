@@ -1,6 +1,5 @@
 """Byte ranges from folders, fsspec URLs and `pipe:` commands, with bounded retries."""
 
-import re
 import subprocess
 import tempfile
 import time
@@ -11,12 +10,12 @@ from typing import IO
 
 import fsspec
 
+from voicegraft.corpus.shard_format import SHARD_NAME
 from voicegraft.errors import VoicegraftError
 
 PIPE = "pipe:"
 PACKAGED = "packaged:"
 PACKAGED_ROOT = Path(__file__).parent.parent / "demo_corpus"
-_SHARD_NAME = re.compile(r"[\w-]+\.tar\b")
 
 
 class StorageError(VoicegraftError):
@@ -35,7 +34,7 @@ class Folder:
         """The folder of a location, and the shard that it names, if it names one."""
         if location.startswith(PACKAGED):
             location = str(PACKAGED_ROOT / location.removeprefix(PACKAGED))
-        names = list(_SHARD_NAME.finditer(location))
+        names = list(SHARD_NAME.finditer(location))
         if names and (location.startswith(PIPE) or names[-1].end() == len(location)):
             return cls(location[: names[-1].start()], location[names[-1].end() :]), names[-1].group()
         if location.startswith(PIPE):

@@ -1,0 +1,1 @@
+"""Plain `nn.Module`s: the maths of both methods."""

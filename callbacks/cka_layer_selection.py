@@ -1,0 +1,102 @@
+"""Chooses PRIME-Speech's tap."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from torch import Tensor
+
+from voicegraft.console import say
+from voicegraft.datamodules.prime_layout import PrimeBatch
+from voicegraft.errors import VoicegraftError
+from voicegraft.lightning_modules import PrimeSpeech
+from voicegraft.models.cka import linear_cka
+from voicegraft.training.tensorboard import summary_writer, verbatim
+
+TurnViews = tuple[Tensor, Tensor | None, Tensor]  # [layers, width], the mean speech encoding, the token histogram
+
+
+class CKALayerSelection(Callback):
+    """Picks the layer most like both the last layer (meaning) and the speech (sound), if the recipe names none."""
+
+    def __init__(self, turns: int = 512, depth: tuple[float, float] = (0.4, 0.85)) -> None:
+        """
+        Args:
+            turns: About how many replies to compare; whole steps are taken.
+            depth: The layers to choose among, as shares of the backbone's depth.
+        """
+        if turns < 4 or not 0 <= depth[0] <= depth[1] <= 1:
+            raise VoicegraftError("cka.turns must be at least 4, and cka.depth two rising shares from 0 to 1.")
+        self.turns, self.depth = turns, depth
+        self.curves: dict[str, list[float]] = {}
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if not isinstance(pl_module, PrimeSpeech) or pl_module.tap_layer is not None:
+            return
+        if trainer.is_global_zero:
+            say(f"Choosing the tap layer by CKA on about {self.turns} replies.")
+        views: list[TurnViews] = []
+        own: list[TurnViews] = []
+        for batch in trainer.datamodule.loader(range(self.turns), cursors={}):
+            with trainer.precision_plugin.forward_context():
+                own += _turn_views(pl_module, batch)
+            if batch.stamp.closes_step:
+                views += [view for part in trainer.datamodule.ranks.gather(own) for view in part]
+                own = []
+                if len(views) >= self.turns:
+                    break
+
+        states = torch.stack([layers for layers, _, _ in views]).unbind(dim=1)
+        heard = [speech for _, speech, _ in views if speech is not None]
+        sound = torch.stack(heard if len(heard) == len(views) else [histogram for _, _, histogram in views])
+        meaning, acoustic = ([linear_cka(layer, other) for layer in states] for other in (states[-1], sound))
+        scores = [math.sqrt(max(one, 0) * max(other, 0)) for one, other in zip(meaning, acoustic, strict=True)]
+        self.curves = {"meaning": meaning, "acoustic": acoustic, "score": scores}
+        lowest = max(1, math.ceil(self.depth[0] * len(states)))
+        candidates = range(lowest, max(lowest, math.floor(self.depth[1] * len(states))) + 1)
+        # Ranks on unlike processors may round differently, and all must tap the same layer.
+        pl_module.tap_layer = trainer.datamodule.ranks.gather(max(candidates, key=lambda layer: scores[layer - 1]))[0]
+        if trainer.is_global_zero:
+            self._report(trainer, pl_module.tap_layer, candidates)
+
+    def _report(self, trainer: Trainer, chosen: int, candidates: range) -> None:
+        from matplotlib.figure import Figure
+
+        layers = range(1, len(self.curves["score"]) + 1)
+        say(f"CKA chose layer {chosen} of {len(layers)}, with a score of {self.curves['score'][chosen - 1]:.3f}.")
+        if not (writer := summary_writer(trainer)):
+            return
+        figure = Figure(figsize=(6, 3.5), layout="constrained")
+        axes = figure.subplots()
+        for name, values in self.curves.items():
+            axes.plot(layers, values, marker="o", label=name)
+        axes.axvspan(candidates[0] - 0.5, candidates[-1] + 0.5, color="0.92", label="candidates")
+        axes.set(xlabel="layer", ylabel="linear CKA", title=f"Tap: layer {chosen}")
+        axes.locator_params(axis="x", integer=True)
+        axes.legend()
+        writer.add_figure("cka/curve", figure, 0)
+        rows = [f"{n:5d}" + "".join(f"{curve[n - 1]:10.4f}" for curve in self.curves.values()) for n in layers]
+        writer.add_text("cka/table", verbatim("\n".join(["layer   meaning  acoustic     score", *rows])), 0)
+        writer.add_scalar("cka/tap_layer", chosen, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"curves": self.curves}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.curves = state_dict["curves"]
+
+
+def _turn_views(module: PrimeSpeech, batch: PrimeBatch) -> Iterator[TurnViews]:
+    backbone, vocabulary = module.backbone, module.codec.vocabulary
+    for context in (context for row in batch.contexts for context in row):
+        states = torch.stack(backbone.reply_states([[context.passage]], range(1, len(backbone.layers) + 1)))
+        turns = states.float().split([reply.text_tokens for reply in context.replies], dim=1)
+        clips = context.passage.clips
+        for number, (reply, turn) in enumerate(zip(context.replies, turns, strict=True)):
+            if len(reply.blocks):
+                tokens = torch.from_numpy(reply.blocks[reply.blocks >= 0])
+                speech = backbone.speech_mean(clips[number]) if len(clips) == len(turns) else None
+                histogram = tokens.bincount(minlength=vocabulary + 1) / len(tokens)
+                yield turn.mean(dim=1).cpu(), None if speech is None else speech.cpu(), histogram

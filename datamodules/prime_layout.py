@@ -1,0 +1,163 @@
+"""PRIME-Speech's rows: passages for the backbone, and audio steps for the post-decoder."""
+
+import os
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voicegraft.backbones import Backbone, Modality, Passage
+from voicegraft.backbones.passage import Grid
+from voicegraft.corpus.dialogue import Dialogue
+from voicegraft.datamodules.batch import Batch, RowLayout
+from voicegraft.datamodules.packing import Encoding, Row, Size
+from voicegraft.datamodules.state_cache import StateCache
+from voicegraft.errors import UnusableSample
+from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, StepInputs, speaker_number
+from voicegraft.models.speech_output import NO_TOKEN
+from voicegraft.training.schedule import Stage
+
+
+@dataclass(frozen=True)
+class ReplySteps:
+    text_tokens: int  # with the end token
+    blocks: np.ndarray  # [steps, max_block_size], padded with NO_TOKEN; no steps if the reply has no speech
+    block_size: int
+    speaker: int
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the backbone reads as one dialogue, and the replies in it."""
+
+    passage: Passage
+    replies: list[ReplySteps]
+    is_fixed: bool = True  # the same on every pass, unlike a pseudo-dialogue
+
+
+@dataclass(frozen=True)
+class PrimeContent:
+    contexts: list[Context]
+    as_later_turn: Passage | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrimeBatch(Batch):
+    contexts: list[list[Context]]  # for each row
+    predicting_ids: Tensor  # [reply tokens]: the text token before each
+    steps: StepInputs
+    span_lengths: list[int]  # audio steps that attend to each other; positions restart with each span
+    steps_by_slot: list[Tensor]
+    targets: Tensor  # [targets], slot by slot
+
+    @property
+    def modality(self) -> Tensor:
+        """[rows, positions] of `Modality`."""
+        return Grid.pack([[context.passage for context in row] for row in self.contexts]).modality
+
+
+class PrimeLayout(RowLayout):
+    def __init__(self, backbone: Backbone, shape: PrimeShape) -> None:
+        self.backbone, self.shape = backbone, shape
+        self.cache: StateCache | None = None
+
+    def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
+        backbone, sizes = self.backbone, stage.block_size_weights
+        contexts = []
+        for number, (user, assistant) in enumerate(dialogue.exchanges):
+            prompt = backbone.prompt(user, dialogue.system, opens=number == 0 or not backbone.has_memory)
+            reply = Passage.of(backbone.reply_ids(assistant.content or ""), Modality.REPLY)
+            block_size = random.choices(list(sizes), list(sizes.values()))[0]
+            blocks = self._blocks(assistant.tokens, block_size)
+            steps = ReplySteps(len(reply), blocks, block_size, speaker_number(self.shape.speakers, assistant.speaker))
+            contexts.append(Context(Passage.join([prompt, reply]), [steps]))
+        later = None
+        if backbone.has_memory and len(contexts) == 1 and dialogue.system is None:
+            later = Passage.join([backbone.prompt(user, None, opens=False), reply])
+        elif backbone.has_memory:
+            contexts = [_joined([context.passage for context in contexts], contexts, is_fixed=True)]
+
+        blocks = np.concatenate([reply.blocks for context in contexts for reply in context.replies])
+        if not len(blocks):
+            raise UnusableSample("no reply has speech, and PRIME-Speech learns nothing from text")
+        if max(len(context.passage) for context in contexts) > backbone.max_positions:
+            raise UnusableSample(f"the text is longer than the backbone's {backbone.max_positions} positions")
+        return Encoding(
+            Size(sum(len(context.passage) for context in contexts), len(blocks)),
+            Size(len(later), len(blocks)) if later else None,
+            tuple((blocks != NO_TOKEN).sum(axis=0).tolist()),
+            PrimeContent(contexts, later),
+        )
+
+    def _blocks(self, tokens: Tensor | None, block_size: int) -> np.ndarray:
+        stream = [] if tokens is None else [*tokens.tolist(), self.shape.codebooks * self.shape.codebook_size]
+        stream += [NO_TOKEN] * (-len(stream) % block_size)
+        blocks = np.full((len(stream) // block_size, self.shape.max_block_size), NO_TOKEN)
+        blocks[:, :block_size] = np.reshape(stream, (-1, block_size))
+        return blocks
+
+    def cache_path(self, context: Context) -> str | None:
+        if self.cache is None or not context.is_fixed:
+            return None
+        passage = context.passage
+        return self.cache.path(repr((passage.token_ids, passage.modality)).encode(), *(c.data for c in passage.clips))
+
+    def preload(self, row: Row) -> None:
+        for context in _contexts(row):
+            if context.passage.clips and not os.path.exists(self.cache_path(context) or ""):
+                for clip in context.passage.clips:
+                    _ = clip.audio
+
+    def collate(self, rows: list[Row]) -> PrimeBatch:
+        contexts = [_contexts(row) for row in rows]
+        flat = [context for row in contexts for context in row]
+        replies = [reply for context in flat for reply in context.replies]
+        spans = [[reply] for reply in replies] if self.shape.audio_reset else [context.replies for context in flat]
+        span_lengths = [length for span in spans if (length := sum(len(reply.blocks) for reply in span))]
+        if not replies:  # one step with no target
+            replies, span_lengths = [ReplySteps(0, np.full((1, self.shape.max_block_size), NO_TOKEN), 1, 0)], [1]
+
+        lengths = np.array([len(reply.blocks) for reply in replies])
+        text_tokens = np.array([reply.text_tokens for reply in replies])
+        reply_of_step = np.repeat(np.arange(len(replies)), lengths)
+        position = np.arange(lengths.sum()) - (lengths.cumsum() - lengths)[reply_of_step]
+        first_tap = (text_tokens.cumsum() - text_tokens)[reply_of_step]
+        blocks = np.concatenate([reply.blocks for reply in replies])
+        inputs = (
+            np.where(position < text_tokens[reply_of_step], first_tap + position, TEXT_ENDED),
+            np.where(position[:, None] > 0, np.roll(blocks, 1, axis=0), NO_TOKEN),
+            np.array([reply.block_size for reply in replies])[reply_of_step],
+            np.array([reply.speaker for reply in replies])[reply_of_step],
+        )
+        slots, steps = (blocks != NO_TOKEN).T.nonzero()
+        sample_steps = [example.encoding.size.audio_steps for row in rows for dialogue in row for example in dialogue]
+        return PrimeBatch(
+            **self.provenance(rows),
+            target_terms=torch.from_numpy(slots),
+            target_samples=torch.from_numpy(np.searchsorted(np.cumsum(sample_steps), steps, side="right")),
+            contexts=contexts,
+            predicting_ids=torch.tensor(
+                [n for context in flat for n in context.passage.predicting_ids], dtype=torch.long
+            ),
+            steps=StepInputs(*map(torch.from_numpy, inputs)),
+            span_lengths=span_lengths,
+            steps_by_slot=[torch.from_numpy(steps[slots == slot]) for slot in range(self.shape.max_block_size)],
+            targets=torch.from_numpy(blocks[steps, slots]),
+        )
+
+
+def _joined(passages: list[Passage], contexts: list[Context], is_fixed: bool) -> Context:
+    return Context(Passage.join(passages), [reply for context in contexts for reply in context.replies], is_fixed)
+
+
+def _contexts(row: Row) -> list[Context]:
+    contexts = []
+    for first, *later in ([example.encoding.content for example in dialogue] for dialogue in row):
+        if later:
+            passages = [first.contexts[0].passage, *(content.as_later_turn for content in later)]
+            contexts.append(_joined(passages, [content.contexts[0] for content in (first, *later)], is_fixed=False))
+        else:
+            contexts += first.contexts
+    return contexts

@@ -1,0 +1,92 @@
+"""Callbacks that tests load by class path, as a user's would be."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from lightning import Callback
+from torch.distributed.tensor import DTensor
+
+
+class Recorder(Callback):
+    """Notes each step's ids, loss and validation in the run folder, and one step's whole gradients."""
+
+    def __init__(self, gradients_at: int | None = None):
+        self.gradients_at = gradients_at
+
+    def _note(self, trainer, **fields):
+        with Path(trainer.default_root_dir, "record.jsonl").open("a") as file:
+            file.write(json.dumps({"step": trainer.global_step, **fields}) + "\n")
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        for row, ids in enumerate(batch.sample_ids, start=batch.stamp.first_row):
+            self._note(trainer, row=row, ids=ids)
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        self._note(
+            trainer, loss=pl_module.step_metrics["train/loss"], norm=pl_module.step_metrics["train/gradient_norm"]
+        )
+        if trainer.global_step == self.gradients_at:
+            gradients = {n: _whole_gradient(p) for n, p in pl_module.strategy.weights.items() if p.requires_grad}
+            if trainer.is_global_zero:
+                torch.save(gradients, Path(trainer.default_root_dir, "gradients.pt"))
+
+    def on_validation_end(self, trainer, pl_module):
+        self._note(trainer, val={k: float(v) for k, v in trainer.callback_metrics.items() if k.startswith("val")})
+
+
+def _whole_gradient(parameter):
+    if hasattr(parameter, "_hp_mapping"):
+        from deepspeed.utils import safe_get_full_grad
+
+        return safe_get_full_grad(parameter)
+    return parameter.grad.full_tensor() if isinstance(parameter.grad, DTensor) else parameter.grad
+
+
+class Mishap(Callback):
+    """Does what the environment variable MISHAP says, as "WHAT STEP RANK", so that the command stays the same."""
+
+    def _due(self, trainer, what):
+        return os.environ.get("MISHAP") == f"{what} {trainer.global_step} {trainer.global_rank}"
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        for name in ("SIGKILL", "SIGTERM", "SIGUSR1"):
+            if self._due(trainer, name):
+                os.kill(os.getpid(), getattr(signal, name))
+        if self._due(trainer, "signal-group"):
+            os.killpg(0, signal.SIGTERM)  # the test made this rank the leader of a group of its own
+        if self._due(trainer, "hang"):
+            time.sleep(120)
+
+    def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+        if self._due(trainer, "kill-saving"):
+            save = torch.save
+
+            def die_halfway(value, path):
+                save(value, path)
+                os.truncate(path, os.path.getsize(path) // 2)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            torch.save = die_halfway
+
+
+class Poison(Callback):
+    """Makes one sample's loss non-finite, from a given step on."""
+
+    def __init__(self, sample_id: str, step: int):
+        self.sample_id, self.step = sample_id, step
+
+    def setup(self, trainer, pl_module, stage):
+        score = pl_module.score
+
+        def poisoned(batch):
+            loss, weighted, correct = score(batch)
+            bad = torch.tensor([name == self.sample_id for row in batch.sample_ids for name in row], dtype=torch.bool)
+            if batch.stamp and batch.stamp.step >= self.step:
+                weighted = weighted * torch.where(bad[batch.target_samples], torch.nan, 1.0)
+            return loss, weighted, correct
+
+        pl_module.score = poisoned

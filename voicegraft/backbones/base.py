@@ -1,0 +1,141 @@
+"""What PRIME-Speech needs from a frozen model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from voicegraft.backbones.passage import Grid, Passage
+from voicegraft.component import Component
+from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.pretrained import weights_fingerprint
+
+
+class _ReachedTap(Exception):
+    """Ends a forward pass early."""
+
+
+class TextStream(ABC):
+    """The backbone's cache for one conversation."""
+
+    length: int = 0
+
+    @abstractmethod
+    def feed(self, passage: Passage) -> Tensor:
+        """Append a passage and return the next token's logits, [vocabulary]."""
+
+
+class Backbone(Component, ABC):
+    """Wraps a frozen model. It is no `nn.Module`, so no trainer can cast, shard, update or save those weights.
+
+    Layers count from 1, and a layer's state is its output before any final norm.
+    """
+
+    has_memory: bool = True  # whether a turn sees the turns before it
+
+    @abstractmethod
+    def load(self) -> nn.Module: ...
+
+    @property
+    @abstractmethod
+    def layers(self) -> Sequence[nn.Module]: ...
+
+    @property
+    @abstractmethod
+    def width(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def max_positions(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def end_ids(self) -> frozenset[int]:
+        """Tokens that end a reply."""
+
+    @abstractmethod
+    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+        """All that precedes the reply, at the start of a dialogue (`opens`) or after an earlier reply's end token.
+
+        Raises `UnusableSample` for a turn that this model cannot take.
+        """
+
+    @abstractmethod
+    def reply_ids(self, text: str) -> list[int]:
+        """A reply's tokens, with its end token."""
+
+    @abstractmethod
+    def text(self, token_ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def run(self, grid: Grid) -> None:
+        """One forward pass through the layers, with no cache and no logits."""
+
+    @abstractmethod
+    def open_stream(self) -> TextStream: ...
+
+    @abstractmethod
+    def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
+        """Greedy tokens from the model's own `generate`, without the end token: what `text_preserved` compares to."""
+
+    def speech_mean(self, clip: Clip) -> Tensor | None:
+        """The mean speech-encoder output, if the model has such an encoder."""
+        return None
+
+    @property
+    def isolates_packed_dialogues(self) -> bool:
+        """Whether restarting position ids keeps the dialogues of one row apart. If not, each gets its own row."""
+        return False
+
+    @cached_property
+    def model(self) -> Any:
+        return self.load().eval().requires_grad_(False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return weights_fingerprint(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def embedding_width(self) -> int:
+        return self.model.get_input_embeddings().weight.shape[1]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(token_ids.to(self.device))
+
+    @torch.no_grad()
+    def reply_states(self, rows: Sequence[Sequence[Passage]], layers: Sequence[int]) -> list[Tensor]:
+        """For each layer, [reply tokens, width]: the states that predict them. No deeper layer runs."""
+        if not self.isolates_packed_dialogues:
+            rows = [[dialogue] for row in rows for dialogue in row]
+        grid = Grid.pack(rows)
+        index = grid.predicting_index.to(self.device)
+        states: dict[int, Tensor] = {}
+
+        def keep(layer: int, output: Tensor) -> None:
+            states[layer] = output.flatten(0, 1)[index]
+            if layer == max(layers):
+                raise _ReachedTap
+
+        with self.watching(layers, keep), suppress(_ReachedTap):
+            self.run(grid)
+        return [states[layer] for layer in layers]
+
+    @contextmanager
+    def watching(self, layers: Sequence[int], observer: Callable[[int, Tensor], None]) -> Iterator[None]:
+        """Calls `observer(layer, output)` as each of these layers runs; `output` is [rows, positions, width]."""
+
+        def hook_for(layer: int) -> Callable[..., None]:
+            return lambda module, inputs, output: observer(layer, output[0] if isinstance(output, tuple) else output)
+
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(self.layers[layer - 1].register_forward_hook(hook_for(layer)))
+            yield

@@ -1,0 +1,135 @@
+"""Any transformers causal language model: text in, many turns."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from voicegraft.backbones.base import Backbone, TextStream
+from voicegraft.backbones.chat_format import ChatFormat
+from voicegraft.backbones.passage import Grid, Modality, Passage
+from voicegraft.corpus.dialogue import Turn
+from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.pretrained import load_pretrained, load_weights
+
+
+class CausalLMBackbone(Backbone):
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        dtype: Literal["float32", "bfloat16"] = "float32",
+        chat_template: str | None = None,
+    ) -> None:
+        """
+        Args:
+            name: A hub name or a folder.
+            revision: A hub revision.
+            dtype: Of the frozen weights.
+            chat_template: Jinja that replaces the tokenizer's. A model without one gets plain "User:" lines.
+        """
+        self.name, self.revision, self.dtype, self.chat_template = name, revision, dtype, chat_template
+
+    def load(self) -> nn.Module:
+        from transformers import AutoModelForCausalLM
+
+        return load_weights(AutoModelForCausalLM, self.name, self.revision, getattr(torch, self.dtype))
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return load_pretrained(AutoTokenizer, self.name, self.revision)
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.load_tokenizer(), self.chat_template)
+
+    @property
+    def text_config(self) -> Any:
+        return self.model.config.get_text_config()
+
+    @cached_property
+    def layers(self) -> Sequence[nn.Module]:
+        for module in self.model.get_decoder().modules():
+            if isinstance(module, nn.ModuleList) and len(module) == self.text_config.num_hidden_layers:
+                return list(module)
+        raise VoicegraftError(f"Cannot find the layers of {self.name}. Subclass CausalLMBackbone and define `layers`.")
+
+    @property
+    def width(self) -> int:
+        return self.text_config.hidden_size
+
+    @property
+    def max_positions(self) -> int:
+        return getattr(self.text_config, "max_position_embeddings", None) or 2**20
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        configured = self.model.generation_config.eos_token_id
+        return frozenset({self.chat.end_id, *(configured if isinstance(configured, list) else [configured])} - {None})
+
+    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+        if user.as_text is None:
+            raise UnusableSample("this backbone reads text, and a user turn has neither content nor a transcript")
+        return Passage.of(self.chat.prompt_ids(user.as_text, system, opens), Modality.PROMPT_TEXT)
+
+    def reply_ids(self, text: str) -> list[int]:
+        return [*self.chat.plain_ids(text), self.chat.end_id]
+
+    def text(self, token_ids: Sequence[int]) -> str:
+        return self.chat.text(token_ids)
+
+    def run(self, grid: Grid) -> None:
+        self._hidden(grid.token_ids, grid.position_ids if self.isolates_packed_dialogues else None)
+
+    def _hidden(self, token_ids: Tensor, position_ids: Tensor | None) -> Tensor:
+        # transformers isolates packed dialogues only with restarting positions, no mask and no cache.
+        positions = {} if position_ids is None else {"position_ids": position_ids.to(self.device)}
+        return self.model.get_decoder()(input_ids=token_ids.to(self.device), use_cache=False, **positions)[0]
+
+    @cached_property
+    def isolates_packed_dialogues(self) -> bool:
+        """Measured, since architectures that ignore position ids leak without any error."""
+        positions = torch.tensor([[0, 1, 2, 0, 1]])
+        try:
+            with torch.no_grad():
+                one, other = (self._hidden(torch.tensor([[n, n + 1, n + 2, 9, 8]]), positions) for n in (3, 12))
+        except (TypeError, ValueError):
+            return False
+        return torch.allclose(one[:, 3:], other[:, 3:], rtol=1e-5, atol=1e-6)
+
+    def open_stream(self) -> TextStream:
+        return _CausalStream(self)
+
+    @torch.no_grad()
+    def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
+        rendered = self.chat.render([(turn.role, turn.as_text or "") for turn in history])
+        prompt = torch.tensor([self.chat.tokenizer.encode(rendered, add_special_tokens=False)], device=self.device)
+        output = self.model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            do_sample=False,
+            num_beams=1,
+            repetition_penalty=1.0,
+            max_new_tokens=max_tokens,
+            eos_token_id=sorted(self.end_ids),
+            pad_token_id=self.chat.end_id,
+        )
+        return [token for token in output[0, prompt.shape[1] :].tolist() if token not in self.end_ids]
+
+
+class _CausalStream(TextStream):
+    def __init__(self, backbone: CausalLMBackbone) -> None:
+        from transformers import DynamicCache
+
+        self.backbone = backbone
+        self.cache = DynamicCache(config=backbone.model.config)
+
+    def feed(self, passage: Passage) -> Tensor:
+        token_ids = torch.tensor([passage.token_ids], device=self.backbone.device)
+        self.length += len(passage)
+        # transformers 5.17 silently ignores the newer name `cache=`.
+        output = self.backbone.model(input_ids=token_ids, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
+        return output.logits[0, -1]

@@ -1,0 +1,69 @@
+"""A tokenizer's chat template, cut into pieces that can be appended to a growing conversation."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from voicegraft.errors import UnusableSample, VoicegraftError
+
+PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
+    "{{ eos_token if message['role'] == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant:\n{% endif %}"
+)
+# Private-use characters that mark places in a rendered template.
+_REPLY, _SLOT = "\ue000", "\ue001"
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any, template: str | None = None) -> None:
+        self.tokenizer = tokenizer
+        self.template = template or (None if tokenizer.chat_template else PLAIN_TEMPLATE)
+        controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+
+    @cached_property
+    def end_id(self) -> int:
+        """The control token that follows an assistant's words."""
+        return self.tokenizer.convert_tokens_to_ids(self._end_of_reply(self._after_reply("?")).group())
+
+    def prompt_ids(self, user: str, system: str | None, opens: bool) -> list[int]:
+        texts = [system, user] if system and opens else [user]
+        # A control token that a user typed must stay text, so such texts are tokenized apart from the template.
+        guarded = [text for text in texts if self._control.search(text)]
+        shown = [_SLOT if text in guarded else text.replace(_SLOT, "") for text in texts]
+        if opens:
+            rendered = self.render(list(zip(["system", "user"][-len(texts) :], shown, strict=True)))
+        else:
+            rendered = self._after_reply(shown[0])
+            rendered = rendered[self._end_of_reply(rendered).end() :]
+        token_ids: list[int] = []
+        for template_part, text in zip(rendered.split(_SLOT), [*guarded, ""], strict=True):
+            token_ids += self.tokenizer.encode(template_part, add_special_tokens=False) + self.plain_ids(text)
+        return token_ids
+
+    def plain_ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) if text else []
+
+    def text(self, token_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(token_ids), skip_special_tokens=True).strip()
+
+    def render(self, turns: Sequence[tuple[str, str]]) -> str:
+        messages = [{"role": role, "content": content} for role, content in turns]
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, chat_template=self.template, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise UnusableSample(f"the chat template refuses it ({error})") from error
+
+    def _after_reply(self, next_user: str) -> str:
+        return self.render([("user", "?"), ("assistant", _REPLY), ("user", next_user)]).partition(_REPLY)[2]
+
+    def _end_of_reply(self, after_reply: str) -> re.Match[str]:
+        if found := self._control.search(after_reply):
+            return found
+        raise VoicegraftError("The chat template ends replies with no special token. Give a chat_template that does.")

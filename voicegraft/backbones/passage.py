@@ -1,0 +1,72 @@
+"""Runs of backbone positions, and the padded grid that several of them make."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from voicegraft.corpus.dialogue import Clip
+
+
+class Modality(IntEnum):
+    PADDING = 0
+    PROMPT_TEXT = 1
+    USER_SPEECH = 2
+    REPLY = 3
+
+
+@dataclass(frozen=True)
+class Passage:
+    token_ids: tuple[int, ...] = ()
+    modality: tuple[int, ...] = ()
+    clips: tuple[Clip, ...] = ()
+
+    @classmethod
+    def of(cls, token_ids: Sequence[int], modality: Modality, clips: Sequence[Clip] = ()) -> "Passage":
+        return cls(tuple(token_ids), (int(modality),) * len(token_ids), tuple(clips))
+
+    @classmethod
+    def join(cls, passages: Iterable["Passage"]) -> "Passage":
+        parts = list(passages)
+        return cls(
+            tuple(chain.from_iterable(part.token_ids for part in parts)),
+            tuple(chain.from_iterable(part.modality for part in parts)),
+            tuple(chain.from_iterable(part.clips for part in parts)),
+        )
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def predicting_ids(self) -> list[int]:
+        """The token at each position that predicts a reply token."""
+        return [token for token, kind in zip(self.token_ids, self.modality[1:], strict=False) if kind == Modality.REPLY]
+
+
+@dataclass(frozen=True)
+class Grid:
+    token_ids: Tensor  # [rows, positions]
+    modality: Tensor  # [rows, positions]
+    position_ids: Tensor  # [rows, positions], restarting at each dialogue and at the padding
+    clips: tuple[Clip, ...]
+
+    @classmethod
+    def pack(cls, rows: Sequence[Sequence[Passage]]) -> "Grid":
+        joined = [Passage.join(row) for row in rows]
+        width = max(map(len, joined))
+        padded = [[*row, Passage.of([0] * (width - sum(map(len, row))), Modality.PADDING)] for row in rows]
+        whole = [Passage.join(row) for row in padded]
+        return cls(
+            torch.tensor([row.token_ids for row in whole]),
+            torch.tensor([row.modality for row in whole]),
+            torch.stack([torch.cat([torch.arange(len(passage)) for passage in row]) for row in padded]),
+            Passage.join(joined).clips,
+        )
+
+    @property
+    def predicting_index(self) -> Tensor:
+        """Flat indices of the positions that predict a reply token. No row starts with a reply."""
+        return (self.modality.flatten() == Modality.REPLY).nonzero()[:, 0] - 1

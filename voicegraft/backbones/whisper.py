@@ -1,0 +1,158 @@
+"""Whisper: speech in, its transcript or translation out. Each turn is a dialogue of its own."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from voicegraft.audio import HEARING_RATE, Audio
+from voicegraft.backbones.base import Backbone, TextStream
+from voicegraft.backbones.passage import Grid, Modality, Passage
+from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.pretrained import load_pretrained, load_weights
+
+WINDOW_SECONDS = 30
+FRAME_RATE = 50
+
+
+def log_mel(feature_extractor: Any, audios: Sequence[Audio]) -> Tensor:
+    """[clips, bins, 3000] in fp32, whatever the surrounding precision."""
+    waveforms = [audio.at_rate(HEARING_RATE).numpy() for audio in audios]
+    with torch.autocast("cpu", enabled=False):
+        return feature_extractor(waveforms, sampling_rate=HEARING_RATE, return_tensors="pt").input_features
+
+
+class WhisperBackbone(Backbone):
+    has_memory = False
+
+    def __init__(
+        self,
+        name: str = "openai/whisper-tiny",
+        revision: str | None = None,
+        dtype: Literal["float32", "bfloat16"] = "float32",
+        language: str = "en",
+        task: Literal["transcribe", "translate"] = "transcribe",
+    ) -> None:
+        """
+        Args:
+            name: A hub name or a folder.
+            revision: A hub revision.
+            dtype: Of the frozen weights.
+            language: The code of the language that users speak.
+            task: Whether the reply is the transcript or its English translation.
+        """
+        self.name, self.revision, self.dtype, self.language, self.task = name, revision, dtype, language, task
+
+    def load(self) -> nn.Module:
+        from transformers import WhisperForConditionalGeneration
+
+        return load_weights(WhisperForConditionalGeneration, self.name, self.revision, getattr(torch, self.dtype))
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import WhisperProcessor
+
+        return load_pretrained(WhisperProcessor, self.name, self.revision)
+
+    @property
+    def layers(self) -> Sequence[nn.Module]:
+        return self.model.model.decoder.layers
+
+    @property
+    def width(self) -> int:
+        return self.model.config.d_model
+
+    @property
+    def max_positions(self) -> int:
+        return self.model.config.max_target_positions
+
+    @property
+    def end_ids(self) -> frozenset[int]:
+        return frozenset({self.processor.tokenizer.eos_token_id})
+
+    @property
+    def task_options(self) -> dict[str, str]:
+        multilingual = getattr(self.model.generation_config, "is_multilingual", False)
+        return {"language": self.language, "task": self.task} if multilingual else {}
+
+    @cached_property
+    def _prompt_ids(self) -> list[int]:
+        settings = self.model.generation_config
+        task_ids = []
+        if self.task_options:
+            if f"<|{self.language}|>" not in settings.lang_to_id:
+                raise VoicegraftError(f"{self.name} has no language {self.language!r}. Give a code such as en or de.")
+            task_ids = [settings.lang_to_id[f"<|{self.language}|>"], settings.task_to_id[self.task]]
+        return [settings.decoder_start_token_id, *task_ids, settings.no_timestamps_token_id]
+
+    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+        if user.clip is None:
+            raise UnusableSample("Whisper hears speech, and a user turn has no audio")
+        if user.clip.seconds > WINDOW_SECONDS:
+            raise UnusableSample(f"Whisper hears at most {WINDOW_SECONDS} s, and a user turn is longer")
+        # The speech itself enters by cross-attention, so these positions stand for it.
+        return Passage.of(self._prompt_ids, Modality.USER_SPEECH, [user.clip])
+
+    def reply_ids(self, text: str) -> list[int]:
+        tokenizer = self.processor.tokenizer
+        words = tokenizer.encode(f" {text}", add_special_tokens=False, split_special_tokens=True) if text else []
+        return [*words, tokenizer.eos_token_id]
+
+    def text(self, token_ids: Sequence[int]) -> str:
+        return self.processor.tokenizer.decode(list(token_ids), skip_special_tokens=True).strip()
+
+    def features(self, audio: Audio) -> Tensor:
+        return log_mel(self.processor.feature_extractor, [audio]).to(self.device, self.model.dtype)
+
+    def hear(self, clip: Clip) -> Tensor:
+        """[1, 1500, width]"""
+        return self.model.model.encoder(self.features(clip.audio))[0]
+
+    @torch.no_grad()
+    def speech_mean(self, clip: Clip) -> Tensor:
+        return self.hear(clip)[0, : math.ceil(clip.seconds * FRAME_RATE)].float().mean(dim=0)
+
+    def run(self, grid: Grid) -> None:
+        heard = torch.cat([self.hear(clip) for clip in grid.clips])
+        self.model.model.decoder(input_ids=grid.token_ids.to(self.device), encoder_hidden_states=heard, use_cache=False)
+
+    def open_stream(self) -> TextStream:
+        return _WhisperStream(self)
+
+    @torch.no_grad()
+    def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
+        assert history[-1].clip
+        features = self.features(history[-1].clip.audio)
+        output = self.model.generate(
+            features, do_sample=False, num_beams=1, max_new_tokens=max_tokens, **self.task_options
+        )
+        return [token for token in output[0].tolist() if token not in self.end_ids and token not in self._prompt_ids]
+
+
+class _WhisperStream(TextStream):
+    def __init__(self, backbone: WhisperBackbone) -> None:
+        from transformers import DynamicCache, EncoderDecoderCache
+
+        self.backbone = backbone
+        self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+
+    def feed(self, passage: Passage) -> Tensor:
+        model, settings = self.backbone.model, self.backbone.model.generation_config
+        suppressed = list(settings.suppress_tokens or [])
+        if passage.clips:
+            self.heard = self.backbone.hear(passage.clips[0])
+            suppressed += settings.begin_suppress_tokens or []
+        self.length += len(passage)
+        hidden = model.model.decoder(
+            input_ids=torch.tensor([passage.token_ids], device=model.device),
+            encoder_hidden_states=self.heard,
+            past_key_values=self.cache,
+            use_cache=True,
+        )[0]
+        logits = model.proj_out(hidden[0, -1])
+        logits[suppressed] = -torch.inf
+        return logits

@@ -1,0 +1,91 @@
+"""LightningCLI over merged recipes. Constructors are the schema, so a misspelt key fails before weights load."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from voicegraft import configs
+from voicegraft.callbacks import CKALayerSelection, SpokenSamples
+from voicegraft.datamodules import DialogueDataModule
+from voicegraft.errors import VoicegraftError
+from voicegraft.lightning_modules import SpeechModule
+from voicegraft.training import trainer_setup
+from voicegraft.training.job import Job, RunSettings
+from voicegraft.training.schedule import Stage
+
+
+class _RecipeCLI(LightningCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(RunSettings, instantiate=False)
+        parser.add_argument("--stages", type=dict[str, Stage], default={}, help="The stages by name, in order.")
+        parser.add_lightning_class_args(CKALayerSelection, "cka")
+        parser.add_lightning_class_args(SpokenSamples, "samples")
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        """The job does that, once it knows the run folder."""
+
+
+def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None = None) -> Job:
+    splitter = argparse.ArgumentParser(f"voicegraft {command}", add_help=False, allow_abbrev=False)
+    splitter.add_argument("-c", "--config", action="append", default=[])
+    given, overrides = splitter.parse_known_args(arguments)
+    names = given.config
+    if default_recipe and "model" not in configs.merged(names):
+        names = [default_recipe, *names]
+    if not names and not any("help" in argument or argument == "-h" for argument in overrides):
+        raise VoicegraftError("Give --config RECIPE_OR_FILE. `voicegraft recipes` lists the recipes.")
+    recipe = configs.merged(names)
+    if names and not recipe.get("run_dir"):
+        recipe["run_dir"] = str(Path("runs", Path(names[0]).stem))
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?s).*(args parameter is intended|deprecated|Deprecation)")
+            cli = _RecipeCLI(
+                SpeechModule,
+                DialogueDataModule,
+                subclass_mode_model=True,
+                save_config_callback=None,
+                trainer_defaults=trainer_setup.DEFAULTS,
+                seed_everything_default=0,
+                parser_kwargs={"parser_mode": "omegaconf+", "exit_on_error": False, "prog": f"voicegraft {command}"},
+                args=[
+                    f"--config={yaml.safe_dump(recipe, sort_keys=False, default_flow_style=True, width=sys.maxsize)}",
+                    *overrides,
+                ],
+                run=False,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+            )
+            resolved = yaml.safe_load(cli.parser.dump(cli.config, skip_none=False))
+    except (ArgumentError, ValueError) as error:
+        cause = _own_cause(error)
+        raise cause or VoicegraftError(str(error).removeprefix("argument --config: ")) from error
+    parts = cli.config_init
+    if isinstance(parts["seed_everything"], bool):
+        raise VoicegraftError("seed_everything must be a number, so that the run can be continued.")
+    options = vars(parts["trainer"])
+    return Job(
+        cli.model,
+        cli.datamodule,
+        parts["stages"],
+        RunSettings(**{setting.name: parts[setting.name] for setting in fields(RunSettings)}),
+        options,
+        [parts["cka"], parts["samples"], *configs.as_list(options["callbacks"])],
+        parts["seed_everything"],
+        resolved,
+    )
+
+
+def _own_cause(error: BaseException | None) -> VoicegraftError | None:
+    while error is not None and not isinstance(error, VoicegraftError):
+        error = error.__cause__
+    return error

@@ -1,0 +1,45 @@
+"""`voicegraft speak`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from voicegraft.audio import read_audio
+from voicegraft.cli.options import add_reply_arguments, reply_options
+from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.generation import load_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_reply_arguments(parser)
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--audio", type=Path, metavar="FILE", help="what the user says")
+    prompt.add_argument("--text", help="what the user types")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.wav", help="where the reply goes")
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    if options.out.suffix.lower() != ".wav":
+        raise VoicegraftError(f"--out {options.out}: the reply is a WAV file, so give a name that ends in .wav.")
+    if options.audio:
+        user = Turn("user", clip=Clip.from_audio(read_audio(options.audio)))
+        if options.out.exists() and options.out.samefile(options.audio):
+            raise VoicegraftError(f"--out {options.out} would overwrite --audio. Give another name.")
+    elif options.text.strip():
+        user = Turn("user", content=options.text)
+    else:
+        raise VoicegraftError("--text is empty.")
+    model = load_model(options.model, options.device)
+    try:
+        reply = model.conversation(reply_options(options, model)).reply(user)
+    except UnusableSample as error:
+        raise VoicegraftError(f"Cannot reply to this {'--audio' if options.audio else '--text'}: {error}.") from error
+    audio = model.audio(reply)
+    audio.save_wav(options.out)
+    return {
+        "text": reply.text,
+        "stop_reason": reply.stop_reason,
+        "audio_seconds": audio.seconds,
+        "out": str(options.out),
+    }

@@ -1,0 +1,29 @@
+"""The multi-token prediction head."""
+
+import torch
+from torch import Tensor, nn
+
+from voicegraft.models.speech_output import SpeechOutput, TokenScores
+from voicegraft.models.transformer import linear
+
+
+class MTPHead(nn.Module):
+    """One residual MLP for each slot of a block, over a shared output layer.
+
+    Slot 1 is the same path at every block size, so turning MTP on starts from the next-token prediction.
+    """
+
+    def __init__(self, width: int, hidden: int, slots: int, codebooks: int, codebook_size: int) -> None:
+        super().__init__()
+        self.slots = nn.ModuleList(
+            nn.Sequential(linear(width, hidden), nn.SiLU(), linear(hidden, width, std=0.0)) for _ in range(slots)
+        )
+        self.output = SpeechOutput(width, codebooks, codebook_size)
+
+    def logits(self, state: Tensor, slot: int, position: int) -> Tensor:
+        return self.output.logits(state + self.slots[slot](state), position)
+
+    def forward(self, states: Tensor, steps_by_slot: list[Tensor], targets: Tensor) -> TokenScores:
+        """`steps_by_slot[i]` indexes the steps that have a target in slot i; `targets` follows that order."""
+        chosen = [states.index_select(0, steps) for steps in steps_by_slot]
+        return self.output(torch.cat([rows + mlp(rows) for mlp, rows in zip(self.slots, chosen, strict=True)]), targets)

@@ -1,0 +1,100 @@
+"""The trainable part of PRIME-Speech: audio post-decoder and MTP head."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout
+
+from voicegraft.models.attention import AttentionScope, Spans
+from voicegraft.models.mtp_head import MTPHead
+from voicegraft.models.speech_output import NO_TOKEN, TokenScores
+from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
+
+TEXT_ENDED = -1
+
+
+@dataclass(frozen=True)
+class PrimeShape:
+    tap_width: int
+    embedding_width: int
+    codebooks: int
+    codebook_size: int
+    post_decoder: TransformerShape
+    mtp_hidden: int = 2048
+    max_block_size: int = 4
+    speakers: tuple[str, ...] = ()
+    audio_reset: bool = True
+    tap_dropout: float = 0.0
+    history_dropout: float = 0.0
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "PrimeShape":
+        shape = cls(**fields)
+        return replace(shape, post_decoder=TransformerShape(**fields["post_decoder"]), speakers=tuple(shape.speakers))
+
+
+def speaker_number(speakers: tuple[str, ...], speaker: str | None) -> int:
+    """0 stands for every voice that the recipe does not list."""
+    return speakers.index(speaker) + 1 if speaker in speakers else 0
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    """What the post-decoder reads at each audio step."""
+
+    text_index: Tensor  # [steps]: a row of the taps, or TEXT_ENDED
+    previous_block: Tensor  # [steps, max_block_size]: padded with NO_TOKEN, and all of it at a turn's first step
+    block_size: Tensor  # [steps]
+    speaker: Tensor  # [steps]
+
+
+class PrimeSpeechNetwork(nn.Module):
+    def __init__(self, shape: PrimeShape) -> None:
+        super().__init__()
+        self.shape = shape
+        width = shape.post_decoder.width or shape.tap_width
+        # Both projections read unit-norm inputs; this scale makes their outputs as large as an embedding.
+        self.tap_projection = linear(shape.tap_width, width, INIT_STD / shape.tap_width**0.5)
+        self.text_projection = linear(shape.embedding_width, width, INIT_STD / shape.embedding_width**0.5)
+        self.text_ended = nn.Parameter(torch.randn(width) * INIT_STD)
+        self.speech_start = nn.Parameter(torch.randn(width) * INIT_STD)
+        self.speech_embedding = nn.Embedding(shape.codebooks * shape.codebook_size, width)
+        self.block_size_embedding = nn.Embedding(shape.max_block_size, width)
+        self.speaker_embedding = nn.Embedding(len(shape.speakers) + 1, width)
+        nn.init.normal_(self.speech_embedding.weight, std=INIT_STD)
+        nn.init.zeros_(self.block_size_embedding.weight)
+        nn.init.zeros_(self.speaker_embedding.weight)
+        self.post_decoder = Transformer(width, shape.post_decoder)
+        self.mtp_head = MTPHead(width, shape.mtp_hidden, shape.max_block_size, shape.codebooks, shape.codebook_size)
+
+    def states(self, taps: Tensor, embeddings: Tensor, steps: StepInputs, scope: AttentionScope) -> Tensor:
+        """[steps, width]. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
+        taps, embeddings = (dropout(normalise(x), self.shape.tap_dropout, self.training) for x in (taps, embeddings))
+        text = self.tap_projection(taps) + self.text_projection(embeddings)
+        text = torch.cat([self.text_ended[None], text]).index_select(0, steps.text_index - TEXT_ENDED)
+        kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
+        return self.post_decoder(text + self._history(steps.previous_block) + kind, scope)
+
+    def _history(self, block: Tensor) -> Tensor:
+        present = (block != NO_TOKEN)[..., None]
+        kept = present
+        if self.training and self.shape.history_dropout:
+            kept = present & (torch.rand(present.shape, device=block.device) >= self.shape.history_dropout)
+        mean = (self.speech_embedding(block.clamp(min=0)) * kept).sum(dim=1) / kept.sum(dim=1).clamp(min=1)
+        return torch.where(present[:, 0], mean, self.speech_start)
+
+    def forward(
+        self,
+        taps: Tensor,
+        embeddings: Tensor,
+        steps: StepInputs,
+        span_lengths: list[int],
+        steps_by_slot: list[Tensor],
+        targets: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """Teacher forcing: each target's loss, and whether it was predicted."""
+        states = self.states(taps, embeddings, steps, Spans(span_lengths, targets.device))
+        scores: TokenScores = self.mtp_head(states, steps_by_slot, targets)
+        return scores.loss, scores.correct
