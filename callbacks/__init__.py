@@ -2,6 +2,7 @@
 
 from voicegraft.callbacks.checkpoints import Checkpoints
 from voicegraft.callbacks.cka_layer_selection import CKALayerSelection
+from voicegraft.callbacks.core_cocktail import CoreCocktail
 from voicegraft.callbacks.finite_guard import FiniteGuard
 from voicegraft.callbacks.monitor import Monitor
 from voicegraft.callbacks.spoken_samples import SpokenSamples
@@ -12,6 +13,7 @@ from voicegraft.callbacks.watchdog import Watchdog
 __all__ = [
     "CKALayerSelection",
     "Checkpoints",
+    "CoreCocktail",
     "FiniteGuard",
     "Monitor",
     "SpokenSamples",

@@ -15,8 +15,8 @@ from voicegraft.datamodules.batch import Batch, RowLayout
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
-from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, StepInputs, speaker_number
-from voicegraft.models.speech_output import NO_TOKEN
+from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, StepInputs
+from voicegraft.models.speech_output import NO_TOKEN, speaker_number
 from voicegraft.training.schedule import Stage
 
 

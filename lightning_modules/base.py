@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from voicegraft.datamodules import Batch, DialogueDataModule
 from voicegraft.datamodules.batch import RowLayout
+from voicegraft.datamodules.state_cache import CacheSettings, StateCache
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import Sampling, SpeechModel
-from voicegraft.generation.base import require_fingerprint
 from voicegraft.lightning_modules.tally import Tally
+from voicegraft.pretrained import require_fingerprint
 from voicegraft.saved_models import SavedModel
 from voicegraft.seeding import stable_seed
 from voicegraft.speech_codecs import Codec, CodecIdentity
@@ -47,6 +48,7 @@ class SpeechModule(LightningModule, ABC):
     def __init__(self, codec: Codec | None, optimizer: AdamWSettings, speech_sampling: Sampling) -> None:
         super().__init__()
         self._named_codec, self.optimizer_settings, self.speech_sampling = codec, optimizer, speech_sampling
+        self.left_out: list[str] = []  # parts of the network that keep their pretrained weights, and are not saved
         self.step_metrics: dict[str, float] = {}  # of the latest optimizer step, over all ranks
         self._sample_losses: list[tuple[list[str], Tensor]] = []
 
@@ -85,8 +87,8 @@ class SpeechModule(LightningModule, ABC):
         """For replies during training, from `network` or an unsharded copy of it."""
 
     @abstractmethod
-    def adopt(self, saved: SavedModel) -> None:
-        """Take over the weights of another run of this method."""
+    def adopt(self, saved: SavedModel, name: str) -> None:
+        """Take over the weights of another run of this method, which messages call `name`."""
 
     def recall(self, card: dict[str, Any]) -> None:
         """Take over what an earlier job of this run decided."""
@@ -104,6 +106,13 @@ class SpeechModule(LightningModule, ABC):
             raise VoicegraftError(f"{name} is a {card['method']} model, and this recipe trains {self.method}.")
         CodecIdentity(**card["codec"]).require_same(self.codec, name, "The data")
         require_fingerprint(f"the frozen model of {name}", self.frozen_fingerprint, card["frozen_fingerprint"])
+
+    def open_cache(self, settings: CacheSettings, *producer: Any) -> StateCache | None:
+        if not settings.max_gigabytes:
+            return None
+        trainer = self.trainer
+        key = repr((*producer, trainer.precision, self.device.type))
+        return StateCache(settings, Path(trainer.default_root_dir), key, trainer.world_size)
 
     def card(self) -> dict[str, Any]:
         test = self.data.test

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from voicegraft.backbones import Backbone, Passage
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.datamodules.prime_layout import PrimeBatch, PrimeLayout
-from voicegraft.datamodules.state_cache import CacheSettings, StateCache
+from voicegraft.datamodules.state_cache import CacheSettings
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import Sampling
 from voicegraft.generation.prime_speech import METHOD, PrimeSpeechModel
@@ -119,7 +118,8 @@ class PrimeSpeech(SpeechModule):
         self.tap_layer = self.tap_layer or card["tap_layer"]
         self._earlier_block_sizes = card["block_sizes"]
 
-    def adopt(self, saved: SavedModel) -> None:
+    def adopt(self, saved: SavedModel, name: str) -> None:
+        self.require_compatible(saved.card, name)
         self.recall(saved.card)
         load_matching(self.network, with_voices_by_name(saved, self.network.shape.speakers))
 
@@ -128,12 +128,9 @@ class PrimeSpeech(SpeechModule):
 
     def on_fit_start(self) -> None:
         self.tap_layer = self.tap_layer or max(1, round(len(self.backbone.layers) * 2 / 3))
-        if self.tap_cache.max_gigabytes:
-            trainer, backbone = self.trainer, self.backbone
-            producer = repr(
-                (backbone.spec(), backbone.fingerprint, self.tap_layer, trainer.precision, self.device.type)
-            )
-            self.layout.cache = StateCache(self.tap_cache, Path(trainer.default_root_dir), producer, trainer.world_size)
+        self.layout.cache = self.open_cache(
+            self.tap_cache, self.backbone.spec(), self.backbone.fingerprint, self.tap_layer
+        )
 
     def score(self, batch: PrimeBatch) -> tuple[Tensor, Tensor, Tensor]:
         taps, embeddings = self._taps(batch), self.backbone.embed(batch.predicting_ids)

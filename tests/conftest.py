@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -20,19 +21,16 @@ os.environ |= {
 
 @pytest.fixture(scope="session")
 def small_data(tmp_path_factory):
-    """An overlay with two weighted sources of short samples, and fewer validation samples than lanes."""
+    """For each tiny recipe, an overlay: two weighted sources, and fewer validation samples than lanes."""
     folder = tmp_path_factory.mktemp("small_data")
-    overlay = folder / "small.yaml"
-    overlay.write_text(f"""
-data:
-  train:
-    long: {{shards: {corpus(folder / "long", 90, 40, frames=(20, 60))}, weight: 2}}
-    short: {{shards: {corpus(folder / "short", 37, 100)}}}
-  val: {corpus(folder / "val", 3)}
-  test: null
-  row_positions: 128
-  row_audio_steps: 160
-stages:
-  mtp: {{weights: {{long: 0.5}}}}
-""")
-    return overlay
+    long, short = corpus(folder / "long", 90, 40, frames=(20, 60)), corpus(folder / "short", 37, 100)
+    # For DrVoice, some rows then hold only text, and some ranks hear nothing.
+    mixed = corpus(folder / "mixed", 50, 20, varied=True)
+    shared = {"val": corpus(folder / "val", 3), "test": None, "row_audio_steps": 160}
+    overlays = {}
+    for recipe, stage, second, positions in (("tiny-prime", "mtp", short, 128), ("tiny-drvoice", "refine", mixed, 160)):
+        sources = {"long": {"shards": long, "weight": 2}, "short": {"shards": second}}
+        data = shared | {"train": sources, "row_positions": positions}
+        overlays[recipe] = folder / f"{recipe}.yaml"
+        overlays[recipe].write_text(json.dumps({"data": data, "stages": {stage: {"weights": {"long": 0.5}}}}))
+    return overlays

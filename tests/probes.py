@@ -90,3 +90,18 @@ class Poison(Callback):
             return loss, weighted, correct
 
         pl_module.score = poisoned
+
+
+class WorkingCopy(Callback):
+    """Saves a weight of DrVoice's LLM as the latest forward pass really read it, and the rotary frequencies."""
+
+    def on_train_start(self, trainer, pl_module):
+        def keep(module, inputs):
+            self.seen = {"weight": module.weight.detach().clone(), "frequencies": llm.rotary_emb.inv_freq}
+
+        llm = pl_module.network.llm.model
+        llm.layers[0].mlp.up_proj.register_forward_pre_hook(keep)
+
+    def on_train_end(self, trainer, pl_module):
+        if trainer.is_global_zero:
+            torch.save(self.seen, Path(trainer.default_root_dir, "working_copy.pt"))

@@ -9,7 +9,7 @@ import torch
 
 from voicegraft.audio import Audio
 from voicegraft.cli.main import main
-from voicegraft.corpus.dialogue import Dialogue, Turn
+from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.corpus.shard_writer import write_shards
 from voicegraft.generation import Sampling
 from voicegraft.speech_codecs import Codec, CodecIdentity
@@ -48,12 +48,16 @@ def exchange(prompt, reply, tokens=None, **assistant):
     return Turn("user", prompt), Turn("assistant", reply, tokens=tokens, **assistant)
 
 
-def dialogues(count, prefix="d", frames=(5, 40), codebooks=1, seed=0):
+def dialogues(count, prefix="d", frames=(5, 40), codebooks=1, seed=0, varied=False):
+    """With `varied`, some users speak and some replies are text alone."""
     rng = random.Random(f"{prefix}{seed}")
     for number in range(count):
         prompt, reply = (" ".join(rng.choices(WORDS, k=rng.randint(1, 4))) for _ in range(2))
         tokens = speech(rng.randint(*frames), rng.randrange(2**31), codebooks)
-        yield Dialogue(f"{prefix}{number}", exchange(prompt, reply, tokens))
+        user, assistant = exchange(prompt, reply, None if varied and number % 3 == 0 else tokens)
+        if varied and number % 2:
+            user = Turn("user", transcript=prompt, clip=Clip.from_audio(tone(pitch=200 + 50 * number)))
+        yield Dialogue(f"{prefix}{number}", (user, assistant))
 
 
 def corpus(folder, count, shard_size=50, codebooks=1, **options):

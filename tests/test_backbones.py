@@ -142,4 +142,4 @@ def test_missing_weights_are_an_error(tmp_path):
 
 
 def test_the_tiny_backbone_never_changes():
-    assert TinyBackbone().fingerprint == "FP"  # saved tiny models depend on it
+    assert TinyBackbone().fingerprint == "f62e976a7d1f551f"  # saved tiny models depend on it

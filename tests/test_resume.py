@@ -13,9 +13,9 @@ LAYOUTS = {"one": {}, **{name: {"strategy": name, "ranks": 2} for name in ("ddp"
 SHORT = ["--trainer.max_steps=20", "--checkpoint_every=4"]
 
 
-@pytest.fixture(scope="module", params=["tiny-prime"])
+@pytest.fixture(scope="module", params=["tiny-prime", "tiny-drvoice"])
 def configs(request, small_data):
-    return [request.param, small_data]
+    return [request.param, small_data[request.param]]
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_a_sharded_run_exports_whole(tmp_path, unbroken, layout):
 
 def test_dropout_is_the_same_after_a_resume(tmp_path, small_data):
     options = ["--model.post_decoder.dropout=0.2", "--model.history_dropout=0.3"]
-    runs = [Run(tmp_path / name, ["tiny-prime", small_data]) for name in ("whole", "halves")]
+    runs = [Run(tmp_path / name, ["tiny-prime", small_data["tiny-prime"]]) for name in ("whole", "halves")]
     for run, stop in ((runs[0], 6), (runs[1], 3), (runs[1], 6)):
         run.fit(*options, f"--trainer.max_steps={stop}")
     assert_same_state(*(run.checkpoint() for run in runs))

@@ -22,12 +22,12 @@ TWO_RANKS = {"strategy": "ddp", "ranks": 2}
 
 @pytest.fixture
 def run(tmp_path, small_data):
-    return Run(tmp_path / "run", ["tiny-prime", small_data])
+    return Run(tmp_path / "run", ["tiny-prime", small_data["tiny-prime"]])
 
 
 @pytest.fixture(scope="module")
 def begun(tmp_path_factory, small_data):
-    run = Run(tmp_path_factory.mktemp("begun") / "run", ["tiny-prime", small_data])
+    run = Run(tmp_path_factory.mktemp("begun") / "run", ["tiny-prime", small_data["tiny-prime"]])
     run.fit("--trainer.max_steps=12")
     return run
 

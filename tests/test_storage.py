@@ -9,9 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-import s3fs
 import webdataset
-from moto.server import ThreadedMotoServer
 
 from tests.cluster import Run
 from tests.streams import lane_steps, outline, planned
@@ -33,7 +31,7 @@ def folder(tmp_path):
 def server(folder):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            data, status = (folder / self.path[1:]).read_bytes(), 200
+            data, status = (folder / Path(self.path).name).read_bytes(), 200
             if httpd.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
                 data, status = data[int(wanted[1]) : int(wanted[2]) + 1], 206
             httpd.requests[self.path] += 1
@@ -85,17 +83,10 @@ def test_retries_are_bounded(server):
     assert server.requests["/shard-000001.tar"] == 3
 
 
-def test_s3(folder, monkeypatch):
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    try:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{moto.get_host_and_port()[1]}")
-        store = s3fs.S3FileSystem()
-        store.mkdir("bucket")
-        store.put(str(folder), "bucket/speech", recursive=True)
-        assert stream("s3://bucket/speech") == stream(f"s3://bucket/speech/{PATTERN}", workers=1) == stream(folder)
-    finally:
-        moto.stop()
+def test_s3(folder, server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)  # to read an object is an HTTP GET of /bucket/key
+    assert stream("s3://bucket/speech") == stream(f"s3://bucket/speech/{PATTERN}", workers=1) == stream(folder)
+    assert server.requests["/bucket/speech/shard-000000.tar"]
 
 
 def test_a_pipe_that_stops_short_yet_exits_zero_is_caught(folder):

@@ -1,5 +1,6 @@
 """Properties of the data stream, over seeded random corpora and settings."""
 
+import itertools
 import json
 import os
 import random
@@ -77,7 +78,7 @@ def test_shuffling_crosses_shards_and_changes_with_pass_and_seed(tmp_path):
     first = order(0, 0)
     assert sorted(first) == list(range(300)) and first != order(0, 1) and first != order(1, 0)
     assert [n // 60 for n in first] != sorted(n // 60 for n in first)
-    assert sum(abs(a - b) == 1 for a, b in zip(first, first[1:], strict=False)) < 60
+    assert sum(abs(a - b) == 1 for a, b in itertools.pairwise(first)) < 60
 
 
 def test_weights_are_shares_of_hours_and_change_at_exactly_the_stage(tmp_path):

@@ -34,3 +34,19 @@ def weights_fingerprint(model: nn.Module) -> str:
         sample = values[:: max(1, len(values) // 4096)].to("cpu", torch.bfloat16).contiguous()
         digests.append(hashlib.sha256(sample.view(torch.int16).numpy().tobytes()).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+
+
+def decoder_layers(decoder: Any) -> list[nn.Module]:
+    depth = decoder.config.get_text_config().num_hidden_layers
+    for module in decoder.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == depth:
+            return list(module)
+    raise VoicegraftError(f"Cannot find a list of {depth} layers in {type(decoder).__name__}.")
+
+
+def require_fingerprint(name: str, found: str, trained_with: str) -> None:
+    if found != trained_with:
+        raise VoicegraftError(
+            f"The weights of {name} (fingerprint {found}) are not those this model was trained on ({trained_with}). "
+            "Restore that revision."
+        )

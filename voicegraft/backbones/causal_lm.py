@@ -11,8 +11,8 @@ from voicegraft.backbones.base import Backbone, TextStream
 from voicegraft.backbones.chat_format import ChatFormat
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Turn
-from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.pretrained import load_pretrained, load_weights
+from voicegraft.errors import UnusableSample
+from voicegraft.pretrained import decoder_layers, load_pretrained, load_weights
 
 
 class CausalLMBackbone(Backbone):
@@ -37,6 +37,12 @@ class CausalLMBackbone(Backbone):
 
         return load_weights(AutoModelForCausalLM, self.name, self.revision, getattr(torch, self.dtype))
 
+    def release(self) -> Any:
+        """Hands the weights over for training, in fp32. Asking for `model` afterwards reads them again."""
+        model = self.model
+        del self.model
+        return model.float().requires_grad_()
+
     def load_tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
@@ -52,10 +58,7 @@ class CausalLMBackbone(Backbone):
 
     @cached_property
     def layers(self) -> Sequence[nn.Module]:
-        for module in self.model.get_decoder().modules():
-            if isinstance(module, nn.ModuleList) and len(module) == self.text_config.num_hidden_layers:
-                return list(module)
-        raise VoicegraftError(f"Cannot find the layers of {self.name}. Subclass CausalLMBackbone and define `layers`.")
+        return decoder_layers(self.model.get_decoder())
 
     @property
     def width(self) -> int:
@@ -82,20 +85,22 @@ class CausalLMBackbone(Backbone):
         return self.chat.text(token_ids)
 
     def run(self, grid: Grid) -> None:
-        self._hidden(grid.token_ids, grid.position_ids if self.isolates_packed_dialogues else None)
-
-    def _hidden(self, token_ids: Tensor, position_ids: Tensor | None) -> Tensor:
         # transformers isolates packed dialogues only with restarting positions, no mask and no cache.
-        positions = {} if position_ids is None else {"position_ids": position_ids.to(self.device)}
-        return self.model.get_decoder()(input_ids=token_ids.to(self.device), use_cache=False, **positions)[0]
+        positions = {"position_ids": grid.position_ids.to(self.device)} if self.isolates_packed_dialogues else {}
+        self.model.get_decoder()(**self.inputs(grid), use_cache=False, **positions)
+
+    def inputs(self, grid: Grid) -> dict[str, Tensor]:
+        """The model's input arguments. An adapter that hears puts its speech in here."""
+        return {"input_ids": grid.token_ids.to(self.device)}
 
     @cached_property
     def isolates_packed_dialogues(self) -> bool:
         """Measured, since architectures that ignore position ids leak without any error."""
-        positions = torch.tensor([[0, 1, 2, 0, 1]])
+        options = {"position_ids": torch.tensor([[0, 1, 2, 0, 1]], device=self.device), "use_cache": False}
+        rows = torch.tensor([[[3, 4, 5, 9, 8]], [[12, 13, 14, 9, 8]]], device=self.device)
         try:
             with torch.no_grad():
-                one, other = (self._hidden(torch.tensor([[n, n + 1, n + 2, 9, 8]]), positions) for n in (3, 12))
+                one, other = (self.model.get_decoder()(input_ids=row, **options)[0] for row in rows)
         except (TypeError, ValueError):
             return False
         return torch.allclose(one[:, 3:], other[:, 3:], rtol=1e-5, atol=1e-6)
@@ -107,9 +112,13 @@ class CausalLMBackbone(Backbone):
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
         rendered = self.chat.render([(turn.role, turn.as_text or "") for turn in history])
         prompt = torch.tensor([self.chat.tokenizer.encode(rendered, add_special_tokens=False)], device=self.device)
+        return self._generate({"input_ids": prompt}, max_tokens)
+
+    def _generate(self, inputs: dict[str, Tensor], max_tokens: int) -> list[int]:
+        prompt_shape = next(iter(inputs.values())).shape[:2]
         output = self.model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
+            **inputs,
+            attention_mask=torch.ones(prompt_shape, dtype=torch.long, device=self.device),
             do_sample=False,
             num_beams=1,
             repetition_penalty=1.0,
@@ -117,7 +126,8 @@ class CausalLMBackbone(Backbone):
             eos_token_id=sorted(self.end_ids),
             pad_token_id=self.chat.end_id,
         )
-        return [token for token in output[0, prompt.shape[1] :].tolist() if token not in self.end_ids]
+        echoed = prompt_shape[1] if "input_ids" in inputs else 0
+        return [token for token in output[0, echoed:].tolist() if token not in self.end_ids]
 
 
 class _CausalStream(TextStream):
@@ -128,8 +138,8 @@ class _CausalStream(TextStream):
         self.cache = DynamicCache(config=backbone.model.config)
 
     def feed(self, passage: Passage) -> Tensor:
-        token_ids = torch.tensor([passage.token_ids], device=self.backbone.device)
+        inputs = self.backbone.inputs(Grid.pack([[passage]]))
         self.length += len(passage)
         # transformers 5.17 silently ignores the newer name `cache=`.
-        output = self.backbone.model(input_ids=token_ids, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
+        output = self.backbone.model(**inputs, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
         return output.logits[0, -1]

@@ -15,7 +15,7 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 # Private-use characters that mark places in a rendered template.
-_REPLY, _SLOT = "\ue000", "\ue001"
+_REPLY, _SLOT, _SPEECH = "\ue000", "\ue001", "\ue002"
 
 
 class ChatFormat:
@@ -31,19 +31,32 @@ class ChatFormat:
         return self.tokenizer.convert_tokens_to_ids(self._end_of_reply(self._after_reply("?")).group())
 
     def prompt_ids(self, user: str, system: str | None, opens: bool) -> list[int]:
+        return self._pieces(user, system, opens, speech="")[0]
+
+    def around_speech(self, user: str, system: str | None, opens: bool) -> list[list[int]]:
+        """The prompt before and after the user's speech, which precedes their text."""
+        return self._pieces(user, system, opens, speech=_SPEECH)
+
+    def _pieces(self, user: str, system: str | None, opens: bool, speech: str) -> list[list[int]]:
         texts = [system, user] if system and opens else [user]
         # A control token that a user typed must stay text, so such texts are tokenized apart from the template.
         guarded = [text for text in texts if self._control.search(text)]
-        shown = [_SLOT if text in guarded else text.replace(_SLOT, "") for text in texts]
+        shown = [_SLOT if text in guarded else re.sub(f"[{_SLOT}{_SPEECH}]", "", text) for text in texts]
+        shown[-1] = speech + shown[-1]
         if opens:
             rendered = self.render(list(zip(["system", "user"][-len(texts) :], shown, strict=True)))
         else:
             rendered = self._after_reply(shown[0])
             rendered = rendered[self._end_of_reply(rendered).end() :]
-        token_ids: list[int] = []
-        for template_part, text in zip(rendered.split(_SLOT), [*guarded, ""], strict=True):
-            token_ids += self.tokenizer.encode(template_part, add_special_tokens=False) + self.plain_ids(text)
-        return token_ids
+        pieces: list[list[int]] = [[]]
+        for part in re.split(f"([{_SLOT}{_SPEECH}])", rendered):
+            if part == _SPEECH:
+                pieces.append([])
+            elif part == _SLOT:
+                pieces[-1] += self.plain_ids(guarded.pop(0))
+            else:
+                pieces[-1] += self.tokenizer.encode(part, add_special_tokens=False)
+        return pieces
 
     def plain_ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) if text else []

@@ -1,11 +1,14 @@
-"""A random Llama with a byte tokenizer: offline and quick, for trying out a cluster or a callback."""
+"""Random tiny networks: offline and quick, for trying out a cluster or a callback."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from voicegraft.backbones.causal_lm import CausalLMBackbone
+from voicegraft.backbones.speech_encoder import WhisperEncoder
+from voicegraft.backbones.whisper import FRAME_RATE
 
 _CONTROLS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 _TEMPLATE = (
@@ -14,7 +17,20 @@ _TEMPLATE = (
 )
 
 
+def _seeded(model_class: Any, config: Any, seed: int) -> Any:
+    with torch.random.fork_rng(devices=[]):
+        model = model_class(config)
+    # Drawn here, so that the weights stay the same whatever transformers' initialisation becomes.
+    generator = torch.Generator().manual_seed(seed)
+    for _, parameter in sorted(model.named_parameters()):
+        if parameter.ndim > 1:
+            parameter.data = torch.randint(-127, 128, parameter.shape, generator=generator) / 512
+    return model.eval()
+
+
 class TinyBackbone(CausalLMBackbone):
+    """A Llama with tied embeddings and a byte tokenizer."""
+
     def __init__(self, width: int = 32, depth: int = 4, seed: int = 0) -> None:
         super().__init__("the tiny backbone", chat_template=_TEMPLATE)
         self._width, self._depth, self._seed = width, depth, seed
@@ -33,14 +49,7 @@ class TinyBackbone(CausalLMBackbone):
             eos_token_id=256,
             tie_word_embeddings=True,
         )
-        with torch.random.fork_rng(devices=[]):
-            model = LlamaForCausalLM(config)
-        # Drawn here, so that the weights stay the same whatever transformers' initialisation becomes.
-        generator = torch.Generator().manual_seed(self._seed)
-        for _, parameter in sorted(model.named_parameters()):
-            if parameter.ndim > 1:
-                parameter.data = torch.randint(-127, 128, parameter.shape, generator=generator) / 512
-        return model
+        return _seeded(LlamaForCausalLM, config, self._seed)
 
     def load_tokenizer(self) -> Any:
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -52,3 +61,29 @@ class TinyBackbone(CausalLMBackbone):
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_special_tokens(_CONTROLS)
         return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_CONTROLS[0])
+
+
+class TinyEncoder(WhisperEncoder):
+    """A Whisper encoder that hears 2 s at a time."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__("the tiny encoder")
+        self._seed = seed
+
+    @property
+    def window_seconds(self) -> int:
+        return 2
+
+    def load(self) -> Any:
+        from transformers import WhisperConfig
+        from transformers.models.whisper import modeling_whisper
+
+        sizes = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16}
+        config = WhisperConfig(max_source_positions=self.window_seconds * FRAME_RATE, **sizes)
+        return _seeded(modeling_whisper.WhisperEncoder, config, self._seed)
+
+    @cached_property
+    def feature_extractor(self) -> Any:
+        from transformers import WhisperFeatureExtractor
+
+        return WhisperFeatureExtractor(chunk_length=self.window_seconds)

@@ -16,7 +16,7 @@ from voicegraft.console import progress, say
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.errors import VoicegraftError
 from voicegraft.evaluation.judge import WhisperJudge
-from voicegraft.evaluation.scoring import Skipped, TurnResult, reply_to, summarise
+from voicegraft.evaluation.scoring import Scorer, Skipped, TurnResult
 from voicegraft.files import write_json
 from voicegraft.generation import load_model
 
@@ -26,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help="shards (default: the recipe's data.test)")
     parser.add_argument("--limit", type=positive_integer, help="score only the first dialogues")
     parser.add_argument("--judge", default="openai/whisper-base", help="a Whisper model (default: %(default)s)")
+    parser.add_argument(
+        "--match", choices=["exact", "last_word"], default="exact", help="what of the reference a correct answer has"
+    )
     parser.add_argument("--language", default="en", help="of the replies (default: %(default)s)")
     parser.add_argument(
         "--out", type=Path, metavar="FILE.json", help="for settings and per-sample results (default: MODEL/evaluations)"
@@ -38,13 +41,13 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     model.conversation(reply_settings)  # refuses bad options before the slow part
     shards = ShardSet.open(options.data or _own_test_data(model.card))
     model.codec_identity.require_same(shards.codec, "the model", shards.location)
-    judge = WhisperJudge(options.judge, options.language, options.device)
+    scorer = Scorer(model, WhisperJudge(options.judge, options.language, options.device), reply_settings)
 
     total = min(shards.dialogues, options.limit or shards.dialogues)
     outcomes = [
         outcome
         for dialogue in progress(islice(shards, total), "Evaluating", total)
-        for outcome in reply_to(model, dialogue, judge, reply_settings)
+        for outcome in scorer.reply_to(dialogue)
     ]
     results = [outcome for outcome in outcomes if isinstance(outcome, TurnResult)]
     skipped = [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
@@ -53,12 +56,13 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if not results:
         raise VoicegraftError(f"This model can take none of the dialogues in {shards.location}.")
 
-    summary = summarise(results, judge) | {"skipped": len(skipped)}
+    summary = scorer.summarise(results, options.match) | {"skipped": len(skipped)}
     settings = {
         "model": model.card,
         "data": {"location": shards.location, "fingerprint": shards.fingerprint, "dialogues": total},
         "reply": asdict(reply_settings),
         "judge": {"name": options.judge, "language": options.language, "device": options.device.type},
+        "match": options.match,
         "versions": {package: version(package) for package in ("voicegraft", "torch", "transformers")},
     }
     folder = options.model if options.model.is_dir() else options.model.parent

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from voicegraft.backbones.drvoice_parts import PATTERNS
 from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
 from voicegraft.corpus.records import BadRow, Record
 from voicegraft.generation import ReplyOptions, Sampling, SpeechModel
@@ -49,6 +50,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--k", type=positive_integer, help="speech tokens a step (default: the most trained)")
+    parser.add_argument("--pattern", type=str.upper, choices=list(PATTERNS), help="for DrVoice (default: S2M or T2M)")
     parser.add_argument("--speaker", help="one of the recipe's voices (default: the first)")
     parser.add_argument("--temperature", type=float, help="for speech; 0 is greedy (default: the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
@@ -59,4 +61,6 @@ def reply_options(options: argparse.Namespace, model: SpeechModel) -> ReplyOptio
     sampling = Sampling(**model.card["speech_sampling"])
     if options.temperature is not None:
         sampling = replace(sampling, temperature=options.temperature)
-    return ReplyOptions(k=options.k, speaker=options.speaker, speech_sampling=sampling, seed=options.seed)
+    return ReplyOptions(
+        k=options.k, pattern=options.pattern, speaker=options.speaker, speech_sampling=sampling, seed=options.seed
+    )

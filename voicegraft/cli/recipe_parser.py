@@ -13,7 +13,7 @@ from jsonargparse import ArgumentError
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from voicegraft import configs
-from voicegraft.callbacks import CKALayerSelection, SpokenSamples
+from voicegraft.callbacks import CKALayerSelection, CoreCocktail, SpokenSamples
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.errors import VoicegraftError
 from voicegraft.lightning_modules import SpeechModule
@@ -27,6 +27,7 @@ class _RecipeCLI(LightningCLI):
         parser.add_class_arguments(RunSettings, instantiate=False)
         parser.add_argument("--stages", type=dict[str, Stage], default={}, help="The stages by name, in order.")
         parser.add_lightning_class_args(CKALayerSelection, "cka")
+        parser.add_lightning_class_args(CoreCocktail, "cocktail")
         parser.add_lightning_class_args(SpokenSamples, "samples")
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
@@ -79,7 +80,7 @@ def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None
         parts["stages"],
         RunSettings(**{setting.name: parts[setting.name] for setting in fields(RunSettings)}),
         options,
-        [parts["cka"], parts["samples"], *configs.as_list(options["callbacks"])],
+        [parts["cka"], parts["cocktail"], parts["samples"], *configs.as_list(options["callbacks"])],
         parts["seed_everything"],
         resolved,
     )

@@ -35,11 +35,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         reply = model.conversation(reply_options(options, model)).reply(user)
     except UnusableSample as error:
         raise VoicegraftError(f"Cannot reply to this {'--audio' if options.audio else '--text'}: {error}.") from error
+    result = {"text": reply.text, "parts": dict(reply.parts), "stop_reason": reply.stop_reason}
+    if not reply.spoken:
+        return result | {"audio_seconds": 0.0, "out": None}
     audio = model.audio(reply)
     audio.save_wav(options.out)
-    return {
-        "text": reply.text,
-        "stop_reason": reply.stop_reason,
-        "audio_seconds": audio.seconds,
-        "out": str(options.out),
-    }
+    return result | {"audio_seconds": audio.seconds, "out": str(options.out)}

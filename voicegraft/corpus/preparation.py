@@ -1,6 +1,7 @@
 """Records to shards: read the audio, encode the replies, account for every row."""
 
 import shutil
+from functools import lru_cache
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,12 +43,13 @@ def prepare(
     require_empty_folder(out)
     out.mkdir(parents=True, exist_ok=True)
     skipped = rows = 0
+    loader = _Loader(codec, audio_format)
 
     def dialogues() -> Iterator[Dialogue]:
         nonlocal skipped, rows
         for record in progress(records, "Preparing"):
             rows += 1
-            result = record if isinstance(record, BadRow) else _load(record, codec, audio_format)
+            result = record if isinstance(record, BadRow) else loader.dialogue(record)
             if isinstance(result, Dialogue):
                 yield result
                 continue
@@ -74,22 +76,26 @@ def prepare(
     return PrepareReport(rows - skipped, skipped, round(sum(shard.audio_seconds for shard in shards), 3))
 
 
-def _load(record: Record, codec: Codec, audio_format: AudioFormat) -> Dialogue | BadRow:
-    try:
-        return Dialogue(record.id, tuple(_turn(message, codec, audio_format) for message in record.messages))
-    except BadField as error:
-        return BadRow(record.origin, str(error))
+class _Loader:
+    def __init__(self, codec: Codec, audio_format: AudioFormat) -> None:
+        self._codec, self._audio_format = codec, audio_format
+        self._encode = lru_cache(maxsize=256)(lambda path: codec.encode(_audio(path)))  # many rows may share a reply
 
+    def dialogue(self, record: Record) -> Dialogue | BadRow:
+        try:
+            return Dialogue(record.id, tuple(map(self._turn, record.messages)))
+        except BadField as error:
+            return BadRow(record.origin, str(error))
 
-def _turn(message: Message, codec: Codec, audio_format: AudioFormat) -> Turn:
-    clip = tokens = None
-    if message.tokens is not None:
-        tokens = _ready_tokens(message.tokens, codec.identity)
-    elif message.audio and message.role == "assistant":
-        tokens = codec.encode(_audio(message.audio))
-    elif message.audio:
-        clip = Clip.from_audio(_audio(message.audio), audio_format)
-    return Turn(message.role, message.content, message.transcript, clip, tokens, message.speaker)
+    def _turn(self, message: Message) -> Turn:
+        clip = tokens = None
+        if message.tokens is not None:
+            tokens = _ready_tokens(message.tokens, self._codec.identity)
+        elif message.audio and message.role == "assistant":
+            tokens = self._encode(message.audio)
+        elif message.audio:
+            clip = Clip.from_audio(_audio(message.audio), self._audio_format)
+        return Turn(message.role, message.content, message.transcript, clip, tokens, message.speaker)
 
 
 def _audio(path: Path) -> Audio:

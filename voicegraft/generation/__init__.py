@@ -4,15 +4,20 @@ from pathlib import Path
 
 import torch
 
+from voicegraft.backbones import drvoice_parts
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import prime_speech
 from voicegraft.generation.base import Conversation, Reply, ReplyOptions, SpeechModel
+from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.generation.sampling import Sampling
 from voicegraft.saved_models import SavedModel
 
 __all__ = ["Conversation", "Reply", "ReplyOptions", "Sampling", "SpeechModel", "load_model"]
 
-_METHODS: dict[str, type[SpeechModel]] = {prime_speech.METHOD: prime_speech.PrimeSpeechModel}
+_METHODS: dict[str, type[SpeechModel]] = {
+    prime_speech.METHOD: prime_speech.PrimeSpeechModel,
+    drvoice_parts.METHOD: DrVoiceModel,
+}
 
 
 def load_model(path: str | Path, device: str | torch.device = "cpu") -> SpeechModel:

@@ -20,6 +20,7 @@ from voicegraft.speech_codecs import Codec, CodecIdentity
 @dataclass(frozen=True)
 class ReplyOptions:
     k: int | None = None  # PRIME-Speech's block size; defaults to the one it trained on most
+    pattern: str | None = None  # DrVoice's; defaults to the most direct spoken one that suits the first turn
     speaker: str | None = None  # defaults to the recipe's first voice
     system: str | None = None
     text_sampling: Sampling = field(default_factory=Sampling)
@@ -35,6 +36,8 @@ class Reply:
     text_ids: list[int]  # without the end token
     speech_tokens: Tensor
     stop_reason: StopReason
+    parts: tuple[tuple[str, str], ...]  # the kind and text of each part in order; `text` is that of the last
+    spoken: bool = True  # False if the pattern answers in writing
 
 
 class Conversation(ABC):
@@ -93,11 +96,3 @@ class SpeechModel(ABC):
 
     def audio(self, reply: Reply) -> Audio:
         return self.codec.decode(reply.speech_tokens)
-
-
-def require_fingerprint(name: str, found: str, trained_with: str) -> None:
-    if found != trained_with:
-        raise VoicegraftError(
-            f"The weights of {name} (fingerprint {found}) are not those this model was trained on ({trained_with}). "
-            "Restore that revision."
-        )

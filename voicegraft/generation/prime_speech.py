@@ -8,11 +8,12 @@ from torch import Tensor
 from voicegraft.backbones import Backbone, Modality, Passage
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.generation.base import Conversation, Reply, ReplyOptions, SpeechModel, require_fingerprint
+from voicegraft.generation.base import Conversation, Reply, ReplyOptions, SpeechModel
 from voicegraft.generation.speech_stream import SpeechStream
 from voicegraft.models.attention import DecodeCache
-from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, PrimeSpeechNetwork, StepInputs, speaker_number
-from voicegraft.models.speech_output import NO_TOKEN
+from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, PrimeSpeechNetwork, StepInputs
+from voicegraft.models.speech_output import NO_TOKEN, speaker_number
+from voicegraft.pretrained import require_fingerprint
 
 METHOD = "prime-speech"
 
@@ -48,6 +49,8 @@ class PrimeConversation(Conversation):
 
     def __init__(self, model: PrimeSpeechModel, options: ReplyOptions) -> None:
         super().__init__(model, options)
+        if options.pattern is not None:
+            raise VoicegraftError("--pattern is for DrVoice, and this is a PRIME-Speech model.")
         trained = model.card["block_sizes"]
         self.k = trained[0] if options.k is None else options.k
         if self.k not in trained:
@@ -79,7 +82,8 @@ class PrimeConversation(Conversation):
         while not speech.stop_reason:
             self._speech_step(speech, None)
         tokens = torch.tensor(speech.tokens, dtype=torch.long)
-        return Reply(self._backbone.text(text_ids), text_ids, tokens, speech.stop_reason if ended else "text_length")
+        text = self._backbone.text(text_ids)
+        return Reply(text, text_ids, tokens, speech.stop_reason if ended else "text_length", (("joint", text),))
 
     def _begin_turn(self, user: Turn) -> Passage:
         if not self._backbone.has_memory:

@@ -9,7 +9,7 @@ from voicegraft.generation.sampling import Sampling
 from voicegraft.models.speech_output import SpeechOutput
 from voicegraft.speech_codecs import CodecIdentity
 
-StopReason = Literal["end", "text_length", "speech_length", "repetition"]
+StopReason = Literal["end", "text_length", "speech_length", "repetition", "context"]
 
 # Far slower than anyone reads aloud: speech that outlasts this has lost its text.
 SLACK_SECONDS, SECONDS_PER_TEXT_TOKEN = 3.0, 1.0

@@ -35,11 +35,6 @@ class PrimeShape:
         return replace(shape, post_decoder=TransformerShape(**fields["post_decoder"]), speakers=tuple(shape.speakers))
 
 
-def speaker_number(speakers: tuple[str, ...], speaker: str | None) -> int:
-    """0 stands for every voice that the recipe does not list."""
-    return speakers.index(speaker) + 1 if speaker in speakers else 0
-
-
 @dataclass(frozen=True)
 class StepInputs:
     """What the post-decoder reads at each audio step."""

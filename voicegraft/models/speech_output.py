@@ -11,6 +11,11 @@ from voicegraft.models.transformer import linear
 NO_TOKEN = -1
 
 
+def speaker_number(speakers: tuple[str, ...], speaker: str | None) -> int:
+    """0 stands for every voice that the recipe does not list."""
+    return speakers.index(speaker) + 1 if speaker in speakers else 0
+
+
 @dataclass(frozen=True)
 class TokenScores:
     """One entry for each predicted token."""

@@ -1,6 +1,7 @@
 """The causal transformer that speaks: pre-norm, rotary positions, SwiGLU."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import rms_norm, silu
 from torch.utils.checkpoint import checkpoint
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.models.attention import AttentionScope
+from voicegraft.models.attention import AttentionScope, DecodeCache, Spans
 
 INIT_STD = 0.02
 ROTARY_BASE = 10_000
@@ -81,6 +82,15 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(number, width, shape) for number in range(shape.layers))
         self.norm = RMSNorm(width)
         self.recompute_activations = False
+
+    def over_spans(self, states: Tensor, lengths: Sequence[int]) -> Tensor:
+        return self(states, Spans(lengths, states.device))
+
+    def open_cache(self) -> DecodeCache:
+        return DecodeCache(self.norm.weight.device)
+
+    def step(self, state: Tensor, cache: DecodeCache) -> Tensor:
+        return self(state, cache.advance())
 
     def forward(self, states: Tensor, scope: AttentionScope) -> Tensor:
         """[positions, width] to the same."""

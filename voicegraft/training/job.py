@@ -132,9 +132,7 @@ class Job:
 
     def _fresh_schedule(self) -> Schedule:
         if source := self.settings.init_from:
-            saved = SavedModel.read(Path(source))
-            self.module.require_compatible(saved.card, f"--init_from {source}")
-            self.module.adopt(saved)
+            self.module.adopt(SavedModel.read(Path(source)), f"--init_from {source}")
         return self._schedule({})
 
     def _continued_schedule(self, checkpoint: dict[str, Any]) -> Schedule:

@@ -15,6 +15,7 @@ MAY_CHANGE = (
     "best_metric",
     "hang_minutes",
     "samples.*",
+    "cocktail.*",  # checked by the callback
     "data.train*",  # the shards' contents are compared instead of their location
     "data.val*",
     "data.test",
@@ -25,10 +26,14 @@ MAY_CHANGE = (
     "data.skip_ids",
     "model.init_args.backbone.init_args.name",  # and likewise the frozen weights
     "model.init_args.backbone.init_args.revision",
+    "model.init_args.llm.init_args.name",
+    "model.init_args.encoder.init_args.name",
+    "model.init_args.speech_head_lm.init_args.name",
     "model.init_args.codec*",
     "model.init_args.optimizer.*",
     "model.init_args.speech_sampling.*",
-    "model.init_args.tap_cache.*",
+    "model.init_args.*_cache.*",
+    "model.init_args.*_weight",
     "model.init_args.activation_checkpointing",
     "model.init_args.slot_decay",
     "model.init_args.codebook_weights",
@@ -56,7 +61,7 @@ def refuse_changes(changes: list[str]) -> None:
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict) and not name.endswith(("weights", "block_sizes")):
+    if isinstance(old, dict) and isinstance(new, dict) and not name.endswith(("weights", "block_sizes", "patterns")):
         # An option that only one of the two has came or went with a release.
         for key in (key for key in new if key in old):
             yield from _differences(old[key], new[key], f"{name}.{key}".lstrip("."))

@@ -88,12 +88,16 @@ class PortableStrategy(Strategy):
         return {name: value.to("cpu", copy=True) for name, value in values if self.is_global_zero}
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self._gathered(list(self.weights))
+        return self._gathered(list(filter(self._is_saved, self.weights)))
+
+    def _is_saved(self, name: str) -> bool:
+        return name.removeprefix(NETWORK_PREFIX).partition(".")[0] not in self.module.left_out
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         # This runs before any sharding.
         for name, parameter in self.module.named_parameters():
-            parameter.data.copy_(checkpoint["state_dict"][name])
+            if self._is_saved(name):
+                parameter.data.copy_(checkpoint["state_dict"][name])
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         trained = [name for name, weight in self.weights.items() if weight.requires_grad]

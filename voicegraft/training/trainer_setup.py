@@ -10,8 +10,8 @@ from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.plugins import Precision
-from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import Strategy
 
 from voicegraft.configs import as_list
 from voicegraft.errors import VoicegraftError

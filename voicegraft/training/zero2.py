@@ -103,6 +103,10 @@ class Zero2Precision(DeepSpeedPrecision):
 
     val_step_context = train_step_context
 
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        # Lightning has already divided by the accumulation, and the engine would do so again.
+        model.trainer.model.backward(tensor, scale_wrt_gas=False)
+
     def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:  # type: ignore[override]
         closure()
         engine = model.trainer.model

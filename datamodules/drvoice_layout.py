@@ -1,0 +1,173 @@
+"""DrVoice's rows: a dialogue in one of the seven patterns, with text and grouped speech in parallel."""
+
+import os
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+
+import torch
+from torch import Tensor
+
+from voicegraft.backbones import Modality, Passage
+from voicegraft.backbones.drvoice_parts import PATTERNS, DrVoiceParts, Pattern
+from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
+from voicegraft.datamodules.batch import Batch, RowLayout
+from voicegraft.datamodules.packing import Encoding, Row, Size
+from voicegraft.datamodules.state_cache import StateCache
+from voicegraft.errors import UnusableSample
+from voicegraft.models.drvoice import AddedToken, DrVoiceShape, LLMInputs, Targets
+from voicegraft.models.speech_output import speaker_number
+from voicegraft.training.schedule import Stage
+
+
+@dataclass
+class Script:
+    """One dialogue, position by position. The fields are those of `LLMInputs` and `Targets`."""
+
+    pattern: str = ""
+    clips: list[Clip] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    heard_at: list[int] = field(default_factory=list)
+    grouped_at: list[int] = field(default_factory=list)
+    groups: list[int] = field(default_factory=list)
+    text_at: list[int] = field(default_factory=list)
+    text: list[int] = field(default_factory=list)
+    speaking_at: list[int] = field(default_factory=list)
+    spoken_text: list[int] = field(default_factory=list)
+    speakers: list[int] = field(default_factory=list)
+    token_places: list[int] = field(default_factory=list)
+    previous: list[int] = field(default_factory=list)
+    speech: list[int] = field(default_factory=list)
+    turn_lengths: list[int] = field(default_factory=list)
+
+    def read(self, passage: Passage) -> None:
+        start = len(self.token_ids)
+        self.heard_at += [start + at for at, kind in enumerate(passage.modality) if kind == Modality.USER_SPEECH]
+        self.token_ids += passage.token_ids
+        self.clips += passage.clips
+
+    def predict(self, text: list[int]) -> None:
+        """These tokens come next, each predicted by the position before it."""
+        self.text_at += range(len(self.token_ids) - 1, len(self.token_ids) - 1 + len(text))
+        self.text += text
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrVoiceBatch(Batch):
+    patterns: list[str]  # of each dialogue
+    lengths: list[int]
+    clips: list[Clip]
+    inputs: LLMInputs
+    targets: Targets
+
+
+class DrVoiceLayout(RowLayout):
+    def __init__(self, parts: DrVoiceParts, shape: DrVoiceShape, pattern_weights: dict[str, float]) -> None:
+        self.parts, self.shape, self.pattern_weights = parts, shape, pattern_weights
+        self.cache: StateCache | None = None
+
+    def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
+        allowed = {name: weight for name, weight in self.pattern_weights.items() if _allows(dialogue, PATTERNS[name])}
+        if not allowed:
+            raise UnusableSample(f"the fields suit none of the patterns {', '.join(self.pattern_weights)}")
+        script = Script(random.choices(list(allowed), list(allowed.values()))[0])
+        pattern = PATTERNS[script.pattern]
+        for number, (user, assistant) in enumerate(dialogue.exchanges):
+            script.read(self.parts.prompt(self.shape, pattern, user, dialogue.system, opens=number == 0))
+            for part in pattern.parts:
+                if (opening := pattern.opening(part)) is not None:
+                    script.token_ids.append(self.shape.added_id(opening))
+                text = self.parts.llm.reply_ids((_words(user) if part == "transcript" else assistant.content) or "")
+                script.predict(text)
+                if part == "joint":
+                    self._speak(script, text, assistant)
+                else:
+                    script.token_ids += text
+        size = Size(len(script.token_ids), len(script.speech))
+        return Encoding(size, None, (len(script.text), len(script.speech)), script)
+
+    def _speak(self, script: Script, text: list[int], turn: Turn) -> None:
+        assert turn.tokens is not None
+        shape, start = self.shape, len(script.token_ids)
+        speech = [*turn.tokens.tolist(), shape.end_id]
+        groups = -(-len(speech) // shape.group_size)
+        steps = max(len(text), shape.text_lead + groups)
+        text_stream = text + [shape.added_id(AddedToken.SILENCE)] * (steps - len(text))
+        speech_stream = [shape.silence_id] * (shape.text_lead * shape.group_size) + speech
+
+        # What step s chooses is read at position start + s, and predicted one position earlier.
+        script.token_ids += [*text_stream, text[-1]]
+        script.grouped_at += range(start, start + steps)
+        script.groups += speech_stream + [shape.silence_id] * (steps * shape.group_size - len(speech_stream))
+        first_place = len(script.speaking_at) * shape.group_size
+        script.speaking_at += range(start - 1 + shape.text_lead, start - 1 + shape.text_lead + groups)
+        script.spoken_text += text_stream[shape.text_lead : shape.text_lead + groups]
+        script.speakers += [speaker_number(shape.speakers, turn.speaker)] * groups
+        script.token_places += range(first_place, first_place + len(speech))
+        script.previous += [shape.end_id, *speech[:-1]]  # as an input, the end token's row starts a turn
+        script.speech += speech
+        script.turn_lengths.append(len(speech))
+
+    def cache_path(self, clip: Clip) -> str:
+        return self.cache.path(clip.data) if self.cache else ""
+
+    def preload(self, row: Row) -> None:
+        for clip in (clip for (example,) in row for clip in example.encoding.content.clips):
+            if not os.path.exists(self.cache_path(clip)):
+                _ = clip.audio
+
+    def collate(self, rows: list[Row]) -> DrVoiceBatch:
+        examples: list[Script] = [example.encoding.content for row in rows for (example,) in row]
+        scripts = examples or [Script(token_ids=[0])]
+        starts = [0, *accumulate(len(script.token_ids) for script in scripts)]
+        places = [0, *accumulate(len(script.speaking_at) * self.shape.group_size for script in scripts)]
+        turn_lengths = [length for script in scripts for length in script.turn_lengths]
+        idle = [] if turn_lengths else [0]  # the speech head runs in every batch, since ranks move in step
+
+        def joined(name: str, offsets: list[int] | None = None, otherwise: list[int] | None = None) -> Tensor:
+            shifts = offsets or [0] * len(scripts)
+            values = [
+                value + shift for script, shift in zip(scripts, shifts, strict=False) for value in getattr(script, name)
+            ]
+            return torch.tensor(values or otherwise or [], dtype=torch.long)
+
+        counts = torch.tensor([[len(script.text) for script in scripts], [len(script.speech) for script in scripts]])
+        return DrVoiceBatch(
+            **self.provenance(rows),
+            target_terms=torch.arange(2).repeat_interleave(counts.sum(dim=1)),
+            target_samples=torch.arange(len(scripts)).repeat(2).repeat_interleave(counts.flatten()),
+            patterns=[script.pattern for script in examples],
+            lengths=[len(script.token_ids) for script in scripts],
+            clips=[clip for script in scripts for clip in script.clips],
+            inputs=LLMInputs(
+                joined("token_ids"),
+                joined("heard_at", starts),
+                joined("grouped_at", starts),
+                joined("groups").view(-1, self.shape.group_size),
+            ),
+            targets=Targets(
+                joined("text_at", starts),
+                joined("text"),
+                joined("speaking_at", starts, idle),
+                joined("spoken_text", otherwise=idle),
+                joined("speakers", otherwise=idle),
+                joined("token_places", places, idle),
+                joined("previous", otherwise=idle),
+                joined("speech"),
+                turn_lengths or [1],
+            ),
+        )
+
+
+def _words(user: Turn) -> str | None:
+    return user.transcript if user.clip else user.as_text
+
+
+def _allows(dialogue: Dialogue, pattern: Pattern) -> bool:
+    users, assistants = zip(*dialogue.exchanges, strict=True)
+    # Read without its speech, a turn is whole only with a transcript.
+    if (not pattern.hears or "transcript" in pattern.parts) and not all(_words(user) for user in users):
+        return False
+    if pattern.hears and not any(user.clip for user in users):
+        return False
+    return "joint" not in pattern.parts or all(assistant.tokens is not None for assistant in assistants)

@@ -1,0 +1,198 @@
+"""What DrVoice computes, through the training path and the decoding path."""
+
+import random
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from tests.support import ToneCodec, exchange, scripted, speech, tone
+from voicegraft.backbones import TinyBackbone, TinyEncoder
+from voicegraft.backbones.drvoice_parts import PATTERNS
+from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
+from voicegraft.datamodules.packing import Example, SampleRef
+from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.generation import ReplyOptions
+from voicegraft.generation.drvoice import DrVoiceModel
+from voicegraft.lightning_modules import DrVoice
+from voicegraft.models.packed_lm import RowPlan
+from voicegraft.models.transformer import TransformerShape
+from voicegraft.training.schedule import Stage
+
+VARIANTS = {
+    "pretrained head": lambda: {"speech_head_lm": TinyBackbone(16, 2, seed=1)},
+    "parallel head": lambda: {"head_kind": "parallel"},
+    "no text conditioning": lambda: {"text_conditioning": False},
+    "no grouping or lead": lambda: {"group_size": 1, "text_lead": 0},
+    "trained encoder": lambda: {"frozen": ()},
+}
+
+
+def build(pattern=None, codebooks=2, **options):
+    torch.manual_seed(0)
+    head = TransformerShape(layers=2, width=16, head_width=8)
+    patterns = pattern and {pattern: 1}
+    module = DrVoice(
+        TinyBackbone(depth=2), TinyEncoder(), None, patterns, speech_head=head, speakers=["ann"], **options
+    )
+    module.build(ToneCodec(codebooks).identity)
+    for name, parameter in module.network.named_parameters():
+        if name.startswith(("speech_head", "speaker")):  # louder than at the start, so that every input shows
+            parameter.data.normal_(std=0.3)
+    return module.eval()
+
+
+def spoken_exchange(prompt, reply, frames, seconds=0.5, seed=0):
+    user = Turn("user", transcript=prompt, clip=Clip.from_audio(tone(seconds, pitch=300 + 90 * seed)))
+    return user, Turn("assistant", reply, tokens=speech(frames, seed, 2), speaker="ann")
+
+
+def three_turns():
+    return [
+        spoken_exchange("hello", "hi", 41, seed=1),  # speech outlasts its text, and its end token is in slot 3
+        spoken_exchange("and then?", "a much longer reply", 2, seconds=4.3, seed=2),  # the reverse, after a long clip
+        spoken_exchange("bye", "so long", 15, seed=3),  # the end token has a group to itself
+    ]
+
+
+def batch_of(module, *dialogues):
+    flat = [Dialogue("x", tuple(turn for pair in turns for turn in pair)) for turns in dialogues]
+    encodings = [module.layout.encode(dialogue, Stage(), random.Random(0)) for dialogue in flat]
+    return module.layout.collate([[[Example("x", SampleRef("s", 0, 0), 1, 1, each)] for each in encodings]])
+
+
+def losses(module, *dialogues, sample=0):
+    batch = batch_of(module, *dialogues)
+    with torch.no_grad():
+        loss = module.score(batch)[0]
+    return [loss[(batch.target_terms == term) & (batch.target_samples == sample)] for term in (0, 1)]
+
+
+def speaking(module):
+    card = {"codec": asdict(module.codec), "network": asdict(module.network.shape), "speech_sampling": {}}
+    return DrVoiceModel(card | {"patterns": list(module.pattern_weights)}, module.parts, module.network)
+
+
+def check_decoding(module, pattern):
+    turns, parts = three_turns(), PATTERNS[pattern].parts
+    texts = [
+        [(part, user.transcript if part == "transcript" else reply.content) for part in parts] for user, reply in turns
+    ]
+    text_choices = [token for turn in texts for _, text in turn for token in module.parts.llm.reply_ids(text)]
+    speech_choices = [code for _, reply in turns if "joint" in parts for code in [*(reply.tokens % 16).tolist(), 16]]
+    (text, text_logits), (sound, speech_logits) = scripted(text_choices), scripted(speech_choices)
+    conversation = speaking(module).conversation(
+        ReplyOptions(pattern=pattern, text_sampling=text, speech_sampling=sound)
+    )
+
+    for (user, wanted), wanted_parts in zip(turns, texts, strict=True):
+        reply = conversation.reply(user)
+        assert (list(reply.parts), reply.stop_reason) == (wanted_parts, "end")
+        assert reply.speech_tokens.tolist() == (wanted.tokens.tolist() if "joint" in parts else [])
+    streams = zip((text_logits, speech_logits), (text_choices, speech_choices), losses(module, turns), strict=True)
+    for logits, choices, forced in streams:
+        decoded = torch.tensor([-row.log_softmax(0)[choice] for row, choice in zip(logits, choices, strict=True)])
+        torch.testing.assert_close(decoded, forced, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_cached_decoding_equals_teacher_forcing_and_loses_nothing_of_either_stream(pattern):
+    check_decoding(build(pattern), pattern)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_and_so_with_each_switch(variant):
+    check_decoding(build("STC", **VARIANTS[variant]()), "STC")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_batch_of_text_or_of_nothing_gives_every_weight_a_gradient(variant):
+    module = build("T2T", **VARIANTS[variant]()).train()
+    for batch in (batch_of(module, [exchange("q", "a")]), module.layout.collate([])):
+        module.zero_grad()
+        module.score(batch)[0].sum().backward()
+        assert [
+            name for name, weight in module.named_parameters() if weight.requires_grad and weight.grad is None
+        ] == []
+
+
+@pytest.mark.parametrize("variant", ["pretrained head", "trained encoder"])
+def test_packed_dialogues_cannot_affect_each_other(variant):
+    module, turns = build("S2M", **VARIANTS[variant]()), three_turns()
+    others = [[spoken_exchange("x" * n, "other", 3 + n, seed=n)] for n in range(1, 12)]
+    packed = losses(module, *others[:5], turns, *others[5:], sample=5)
+    torch.testing.assert_close(packed, losses(module, turns), atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("share_rows", [True, False])
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_give_each_span_its_own_places_and_positions(seed, share_rows):
+    lengths = random.Random(seed).choices(range(1, 30), k=25)
+    plan, values = RowPlan(lengths, share_rows, torch.device("cpu")), torch.randn(sum(lengths), 3)
+    inputs = plan.inputs(values)
+    assert torch.equal(plan.flatten(inputs["inputs_embeds"]), values)
+    if share_rows:
+        assert plan.flatten(inputs["position_ids"]).tolist() == [n for length in lengths for n in range(length)]
+    else:
+        assert len(inputs["inputs_embeds"]) == len(lengths)
+
+
+def test_the_llm_runs_at_five_hertz():
+    module = build("S2M")
+    user, _ = spoken_exchange("q", "a", 1, seconds=4.3)
+    ten_seconds = Turn("assistant", "a", tokens=speech(125, codebooks=2))  # 250 tokens: 10 s at the papers' 25 Hz
+    batch = batch_of(module, [(user, ten_seconds)])
+    assert (len(batch.inputs.heard_at), len(batch.targets.speaking_at)) == (22, 51)
+
+
+def test_a_clip_longer_than_the_encoders_window_is_heard_to_its_end():
+    module = build("S2T")
+    quiet_end = tone(4.3)
+    quiet_end.samples[-3000:] = 0
+    users = [Turn("user", clip=Clip.from_audio(audio)) for audio in (tone(4.3), quiet_end)]
+    one, other = (losses(module, [(user, Turn("assistant", "a"))])[0] for user in users)
+    assert not torch.allclose(one, other, atol=1e-4)
+
+
+@pytest.mark.parametrize(("conditioning", "first_change"), [(True, 10), (False, 15)])
+def test_speech_sees_the_text_of_its_own_step_only_with_text_conditioning(conditioning, first_change):
+    module = build("T2M", text_conditioning=conditioning)
+    one, other = (losses(module, [exchange("q", text, speech(20, 0, 2))])[1] for text in ("abcdefg", "abcdXYZ"))
+    assert (~torch.isclose(one, other, atol=1e-5)).nonzero()[0] == first_change  # step 4 speaks group 2
+
+
+@pytest.mark.parametrize(("head", "first_change"), [("refined", 7), ("parallel", 10)])
+def test_only_the_refined_head_sees_earlier_tokens_of_its_group(head, first_change):
+    module, tokens = build("T2M", head_kind=head), speech(20, 0, 2)
+    changed = tokens.clone()
+    changed[6] = (tokens[6] + 1) % 16
+    one, other = (losses(module, [exchange("q", "text", each)])[1] for each in (tokens, changed))
+    assert (~torch.isclose(one, other, atol=1e-6)).nonzero().flatten().tolist()[:2] == [6, first_change]
+
+
+@pytest.mark.parametrize(
+    ("transcript", "clip", "tokens", "allowed"),
+    [
+        (True, True, True, set(PATTERNS)),
+        (False, True, True, {"S2M", "S2T", "SAC"}),
+        (True, True, False, {"S2T", "T2T"}),
+        (True, False, True, {"T2M", "T2T"}),
+    ],
+)
+def test_a_sample_is_drawn_only_into_patterns_that_its_fields_allow(transcript, clip, tokens, allowed):
+    user = Turn("user", transcript="q" if transcript else None, clip=Clip.from_audio(tone()) if clip else None)
+    dialogue = Dialogue("x", (user, Turn("assistant", "a", tokens=speech(3, 0, 2) if tokens else None)))
+    layout = build().layout
+    assert {layout.encode(dialogue, Stage(), random.Random(seed)).content.pattern for seed in range(60)} == allowed
+
+
+def test_the_default_pattern_follows_the_input_and_others_are_refused():
+    model, heard = speaking(build()), Turn("user", clip=Clip.from_audio(tone()))
+    for user, pattern in ((heard, "S2M"), (Turn("user", "typed"), "T2M")):
+        conversation = model.conversation(ReplyOptions(max_text_tokens=2, max_seconds=0.2))
+        conversation.reply(user)
+        assert conversation.pattern == pattern
+    with pytest.raises(UnusableSample, match="T2M needs text"):
+        model.conversation(ReplyOptions(pattern="T2M")).reply(heard)
+    with pytest.raises(VoicegraftError, match="trained on S2T"):
+        speaking(build("S2T")).conversation(ReplyOptions(pattern="STC"))

@@ -1,0 +1,75 @@
+"""A DrVoice model that was trained with the S2T pattern, as a frozen speech LLM for PRIME-Speech."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from voicegraft.backbones.causal_lm import CausalLMBackbone
+from voicegraft.backbones.chat_format import ChatFormat
+from voicegraft.backbones.drvoice_parts import METHOD, PATTERNS, DrVoiceParts
+from voicegraft.backbones.passage import Grid, Modality, Passage
+from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.errors import VoicegraftError
+from voicegraft.models.drvoice import DrVoiceNetwork
+from voicegraft.saved_models import SavedModel
+
+
+class DrVoiceBackbone(CausalLMBackbone):
+    def __init__(self, name: str) -> None:
+        """
+        Args:
+            name: The folder that `voicegraft export` wrote.
+        """
+        super().__init__(name)
+
+    @cached_property
+    def _restored(self) -> tuple[DrVoiceParts, DrVoiceNetwork]:
+        saved = SavedModel.read(Path(self.name))
+        if saved.card["method"] != METHOD or "S2T" not in saved.card["patterns"]:
+            raise VoicegraftError(f"{self.name} is not a DrVoice model that was trained with the S2T pattern.")
+        parts = DrVoiceParts.from_card(saved.card)
+        network = parts.restore(saved.card, saved.weights)
+        del network.speech_head, network.grouping
+        return parts, network
+
+    def load(self) -> nn.Module:
+        parts, network = self._restored
+        network.llm.resize_token_embeddings(network.shape.text_vocabulary)  # S2T uses no added token
+        # As submodules, these move with the LLM and count in its fingerprint.
+        ear = [network.adapter, network.encoder or parts.encoder.model, network.speaker_embedding]
+        network.llm.add_module("ear", nn.ModuleList(ear))
+        return network.llm
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return self._restored[0].llm.chat
+
+    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+        parts, network = self._restored
+        return parts.prompt(network.shape, PATTERNS["S2T"], user, system, opens)
+
+    def inputs(self, grid: Grid) -> dict[str, Tensor]:
+        parts, network = self._restored
+        embeddings = self.embed(grid.token_ids)
+        if grid.clips:
+            heard = network.adapter(parts.hear(network, Passage(clips=grid.clips)))
+            embeddings[grid.modality.to(self.device) == Modality.USER_SPEECH] = heard.to(embeddings.dtype)
+        return {"inputs_embeds": embeddings}
+
+    def speech_mean(self, clip: Clip) -> Tensor:
+        parts, network = self._restored
+        return parts.hear(network, Passage(clips=(clip,)))[0].float().mean(dim=0)
+
+    @torch.no_grad()
+    def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
+        system = history[0].content if history[0].role == "system" else None
+        passages = [
+            self.prompt(turn, system, opens=number == 0)
+            if turn.role == "user"
+            else Passage.of(self.reply_ids(turn.content or ""), Modality.REPLY)
+            for number, turn in enumerate(history[1:] if system else history)
+        ]
+        return self._generate(self.inputs(Grid.pack([[Passage.join(passages)]])), max_tokens)

@@ -1,0 +1,71 @@
+"""Whisper's encoder alone, as DrVoice's ear."""
+
+import math
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from voicegraft.audio import Audio
+from voicegraft.backbones.whisper import FRAME_RATE, WINDOW_SECONDS, log_mel
+from voicegraft.component import Component
+from voicegraft.corpus.dialogue import Clip
+from voicegraft.pretrained import load_pretrained, load_weights, weights_fingerprint
+
+
+class WhisperEncoder(Component):
+    def __init__(
+        self,
+        name: str = "openai/whisper-tiny",
+        revision: str | None = None,
+        dtype: Literal["float32", "bfloat16"] = "float32",
+    ) -> None:
+        """
+        Args:
+            name: A Whisper model's hub name or folder.
+            revision: A hub revision.
+            dtype: Of the weights while they are frozen.
+        """
+        self.name, self.revision, self.dtype = name, revision, dtype
+
+    def load(self) -> Any:
+        from transformers import WhisperModel
+
+        return load_weights(WhisperModel, self.name, self.revision, getattr(torch, self.dtype)).encoder
+
+    @cached_property
+    def feature_extractor(self) -> Any:
+        from transformers import WhisperFeatureExtractor
+
+        return load_pretrained(WhisperFeatureExtractor, self.name, self.revision)
+
+    @cached_property
+    def model(self) -> Any:
+        return self.load().eval().requires_grad_(False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return weights_fingerprint(self.model)
+
+    @property
+    def window_seconds(self) -> int:
+        return WINDOW_SECONDS
+
+    @staticmethod
+    def frame_count(clip: Clip) -> int:
+        """Of the frames that are more than padding."""
+        return math.ceil(clip.seconds * FRAME_RATE)
+
+    def features(self, clip: Clip) -> Tensor:
+        """[windows, bins, time]: a long clip is heard window by window, never cut."""
+        windows = math.ceil(self.frame_count(clip) / (self.window_seconds * FRAME_RATE))
+        size, audio = self.window_seconds * clip.audio.rate, clip.audio
+        pieces = [Audio(audio.samples[n * size : (n + 1) * size], audio.rate) for n in range(windows)]
+        return log_mel(self.feature_extractor, pieces)
+
+    @torch.no_grad()
+    def frames(self, clip: Clip) -> Tensor:
+        """[frames, width] from the frozen weights."""
+        features = self.features(clip).to(self.model.device, self.model.dtype)
+        return self.model(features)[0].flatten(0, 1)[: self.frame_count(clip)].clone()

@@ -1,0 +1,205 @@
+"""DrVoice's networks around a shared LLM: adapter, grouping and speech head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from voicegraft.models.packed_lm import PretrainedDecoder, RowPlan
+from voicegraft.models.speech_output import SpeechOutput, TokenScores
+from voicegraft.models.speech_refined_head import SpeechRefinedHead
+from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
+
+
+class AddedToken(IntEnum):
+    """Rows appended to the LLM's embeddings. The pattern places them, so the LLM never predicts one."""
+
+    SILENCE = 0  # the text stream once its words have ended
+    TRANSCRIPT = 1  # each of these three opens a part of the assistant's turn
+    TEXT = 2
+    JOINT = 3
+
+
+@dataclass(frozen=True)
+class DrVoiceShape:
+    text_vocabulary: int  # of the base LLM
+    encoder_width: int
+    codebooks: int
+    codebook_size: int
+    speech_head: TransformerShape
+    head_kind: Literal["refined", "parallel"] = "refined"
+    text_conditioning: bool = True
+    group_size: int = 5
+    text_lead: int = 2
+    frames_per_position: int = 10
+    speech_embedding_width: int = 512
+    speakers: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "DrVoiceShape":
+        shape = cls(**fields)
+        return replace(shape, speech_head=TransformerShape(**fields["speech_head"]), speakers=tuple(shape.speakers))
+
+    @property
+    def end_id(self) -> int:
+        return self.codebooks * self.codebook_size
+
+    @property
+    def silence_id(self) -> int:
+        """Pads the speech stream."""
+        return self.end_id + 1
+
+    def added_id(self, token: AddedToken) -> int:
+        return self.text_vocabulary + token
+
+
+@dataclass(frozen=True)
+class LLMInputs:
+    """Flat over dialogues, with no padding."""
+
+    token_ids: Tensor  # [positions]
+    heard_at: Tensor  # the positions of users' speech, whose ids are ignored
+    grouped_at: Tensor  # the positions that also read a group of speech tokens
+    groups: Tensor  # [len(grouped_at), group size]
+
+
+@dataclass(frozen=True)
+class Targets:
+    text_at: Tensor  # the positions that predict `text`
+    text: Tensor
+    speaking_at: Tensor  # [groups]: the positions that predict a group
+    spoken_text: Tensor  # [groups]: the text token chosen at each
+    speakers: Tensor  # [groups]
+    token_places: Tensor  # [speech tokens]: group number x group size + slot
+    previous: Tensor  # [speech tokens]
+    speech: Tensor  # [speech tokens], or none if the above describe an idle step
+    turn_lengths: list[int]  # speech tokens of each turn
+
+
+class SpeechAdapter(nn.Module):
+    """Stacks the encoder's frames down to the LLM's rate, and projects them."""
+
+    def __init__(self, shape: DrVoiceShape, width: int, scale: float) -> None:
+        super().__init__()
+        self.frames_per_position, stacked = shape.frames_per_position, shape.frames_per_position * shape.encoder_width
+        self.mlp = nn.Sequential(
+            linear(stacked, width, stacked**-0.5), nn.GELU(), linear(width, width, scale / width**0.5)
+        )
+
+    def forward(self, clips: list[Tensor]) -> Tensor:
+        """Clips of [frames, encoder width] to [positions, width]."""
+        padded = [pad(normalise(frames), (0, 0, 0, -len(frames) % self.frames_per_position)) for frames in clips]
+        return self.mlp(torch.cat(padded).unflatten(0, (-1, self.frames_per_position)).flatten(1))
+
+
+class Grouping(nn.Module):
+    def __init__(self, shape: DrVoiceShape, width: int, scale: float) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(shape.silence_id + 1, shape.speech_embedding_width)
+        nn.init.normal_(self.embedding.weight, std=INIT_STD)
+        joined = shape.group_size * shape.speech_embedding_width
+        # Quiet at first, so that it does not drown the text embedding that it is added to.
+        self.projection = linear(joined, width, 0.25 * scale / INIT_STD / joined**0.5)
+
+    def forward(self, groups: Tensor) -> Tensor:
+        return self.projection(self.embedding(groups).flatten(1))
+
+
+class DrVoiceNetwork(nn.Module):
+    def __init__(
+        self,
+        shape: DrVoiceShape,
+        llm: Any,
+        llm_isolates: bool,
+        refiner: PretrainedDecoder | None = None,
+        encoder: nn.Module | None = None,
+    ) -> None:
+        """`encoder` is given only if it trains. A frozen one stays outside, and callers pass its frames."""
+        super().__init__()
+        self.shape, self.llm, self.encoder, self._llm_isolates = shape, _with_added_tokens(llm), encoder, llm_isolates
+        with torch.no_grad():
+            sample = llm.get_input_embeddings()(torch.arange(min(shape.text_vocabulary, 1024), device=llm.device))
+        width, scale = sample.shape[1], INIT_STD if sample.is_meta else float(sample.std())
+        self.adapter, self.grouping = SpeechAdapter(shape, width, scale), Grouping(shape, width, scale)
+
+        head_width = (
+            refiner.decoder.get_input_embeddings().weight.shape[1] if refiner else shape.speech_head.width or width
+        )
+        self.speaker_embedding = nn.Embedding(len(shape.speakers) + 1, head_width)
+        nn.init.zeros_(self.speaker_embedding.weight)
+        self.speech_head = SpeechRefinedHead(
+            llm.get_output_embeddings().weight.shape[1],
+            width if shape.text_conditioning else None,
+            head_width,
+            shape.group_size,
+            SpeechOutput(head_width, shape.codebooks, shape.codebook_size),
+            None if shape.head_kind == "parallel" else refiner or Transformer(head_width, shape.speech_head),
+        )
+
+    def encode(self, features: Tensor, frame_counts: list[int]) -> list[Tensor]:
+        """Clips' frames from the trained encoder; `features` holds the windows of all clips in order."""
+        assert self.encoder
+        frames = self.encoder(features.to(self.encoder.conv1.weight.dtype))[0]  # type: ignore[union-attr,arg-type]
+        windows = [max(1, -(-count // frames.shape[1])) for count in frame_counts]
+        return [clip.flatten(0, 1)[:count] for clip, count in zip(frames.split(windows), frame_counts, strict=True)]
+
+    def embed(self, inputs: LLMInputs, clips: list[Tensor]) -> Tensor:
+        """[positions, width]. With no speech the adapter and grouping run on no rows, and so still get gradients."""
+        text = self.llm.get_input_embeddings()(inputs.token_ids)
+        heard = self.adapter(clips or [text.new_zeros(0, self.shape.encoder_width)])
+        text = text.index_copy(0, inputs.heard_at, heard.to(text.dtype))
+        return text.index_add(0, inputs.grouped_at, self.grouping(inputs.groups).to(text.dtype))
+
+    def run_llm(self, select: Callable[[Tensor], Tensor], **inputs: Any) -> tuple[Tensor, Tensor]:
+        """The last hidden states, and text logits for only the [rows, width] that `select` takes from them."""
+        captured = []
+
+        def narrow(head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+            captured.append(arguments[0])
+            return select(arguments[0])[None]
+
+        # Through the model's own forward, since some architectures scale or cap their logits there.
+        with self.llm.get_output_embeddings().register_forward_pre_hook(narrow):
+            logits = self.llm(**inputs).logits
+        return captured[0], logits[0, :, : self.shape.text_vocabulary]
+
+    def conditions(self, states: Tensor, text_ids: Tensor, speakers: Tensor) -> Tensor:
+        text = self.llm.get_input_embeddings()(text_ids)
+        return self.speech_head.conditions(states, text, self.speaker_embedding(speakers))
+
+    def forward(
+        self, inputs: LLMInputs, lengths: list[int], heard: list[Tensor] | tuple[Tensor, list[int]], targets: Targets
+    ) -> tuple[Tensor, Tensor]:
+        """Teacher forcing: the loss of each text target and then of each speech target, and whether it was predicted.
+
+        `heard` is the clips' frames, or the arguments of `encode` when the encoder trains.
+        """
+        plan = RowPlan(lengths, self._llm_isolates, inputs.token_ids.device)
+        embeddings = self.embed(inputs, heard if isinstance(heard, list) else self.encode(*heard))
+        text_index = plan.index[targets.text_at]
+        hidden, logits = self.run_llm(
+            lambda grid: grid.flatten(0, 1).index_select(0, text_index), **plan.inputs(embeddings)
+        )
+        text = TokenScores.from_logits(logits, targets.text)
+
+        states = hidden.flatten(0, 1).index_select(0, plan.index[targets.speaking_at])
+        conditions = self.conditions(states, targets.spoken_text, targets.speakers).index_select(
+            0, targets.token_places
+        )
+        refined = self.speech_head(conditions, targets.previous, targets.turn_lengths)
+        speech = self.speech_head.scores(refined, targets.speech)
+        return torch.cat([text.loss, speech.loss]), torch.cat([text.correct, speech.correct])
+
+
+def _with_added_tokens(llm: Any) -> Any:
+    """The new rows depend on the base weights alone, so a frozen LLM need not be saved."""
+    rows = llm.get_input_embeddings().weight.shape[0]
+    llm.resize_token_embeddings(rows + len(AddedToken), mean_resizing=False)
+    for table in (llm.get_output_embeddings().weight.data, llm.get_input_embeddings().weight.data):
+        signs = torch.randint(2, table[rows:].shape, generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+        table[rows:] = table[:rows].mean(dim=0) + table[:rows].std(dim=0) * signs.to(table.device) / 2
+    return llm

@@ -1,0 +1,65 @@
+"""DrVoice's Speech Refined Head (SRH): from one LLM state to the tokens of its group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+
+from voicegraft.models.packed_lm import PretrainedDecoder
+from voicegraft.models.speech_output import SpeechOutput, TokenScores
+from voicegraft.models.transformer import INIT_STD, RMSNorm, Transformer, linear, normalise
+
+
+class SpeechRefinedHead(nn.Module):
+    """With no `refiner` it is the ablation's parallel head: each token comes from its own vector alone."""
+
+    def __init__(
+        self,
+        llm_width: int,
+        text_width: int | None,
+        width: int,
+        group_size: int,
+        output: SpeechOutput,
+        refiner: Transformer | PretrainedDecoder | None,
+    ) -> None:
+        super().__init__()
+        self.group_size, self.refiner, self.output = group_size, refiner, output
+        # Both read unit-norm inputs; this scale makes their outputs as large as an embedding.
+        self.split = linear(llm_width, group_size * width, INIT_STD / llm_width**0.5)
+        self.text_projection = linear(text_width, width, INIT_STD / text_width**0.5) if text_width else None
+        if refiner is None:
+            self.norm = RMSNorm(width)
+        else:  # the last row starts a turn
+            self.embedding = nn.Embedding(output.end_id + 1, width)
+            nn.init.normal_(self.embedding.weight, std=INIT_STD)
+
+    @property
+    def start_id(self) -> int:
+        return self.output.end_id
+
+    def conditions(self, states: Tensor, text: Tensor, voices: Tensor) -> Tensor:
+        """[groups x group size, width], from each group's LLM state, the text token chosen there, and its voice."""
+        vectors = rearrange(self.split(normalise(states)), "g (k d) -> g k d", k=self.group_size)
+        shared = voices if self.text_projection is None else voices + self.text_projection(normalise(text))
+        return (vectors + shared[:, None]).flatten(0, 1)
+
+    def forward(self, conditions: Tensor, previous: Tensor, turn_lengths: Sequence[int]) -> Tensor:
+        if self.refiner is None:
+            return self.norm(conditions)
+        return self.refiner.over_spans(conditions + self.embedding(previous), turn_lengths)
+
+    def scores(self, states: Tensor, targets: Tensor) -> TokenScores:
+        return self.output(states[: len(targets)], targets)  # a batch with no speech runs one idle step
+
+    def open_cache(self) -> Any:
+        return self.refiner.open_cache() if self.refiner else None
+
+    def step(self, condition: Tensor, previous: int, cache: Any) -> Tensor:
+        """[width] to the same."""
+        if self.refiner is None:
+            return self.norm(condition)
+        return self.refiner.step(
+            condition[None] + self.embedding(torch.tensor([previous], device=condition.device)), cache
+        )[0]
