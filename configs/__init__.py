@@ -26,11 +26,20 @@ def locate(name: str) -> Path:
     return built_in()[name]
 
 
-def merged(names: Sequence[str]) -> dict[str, Any]:
-    """Later files win, key by key. Interpolations stay unresolved, so that they follow the command line too."""
+def merged(names: Sequence[str], assignments: Sequence[str] = ()) -> dict[str, Any]:
+    """Later files win key by key, and then `a.b=value` assignments. Interpolations stay unresolved."""
     result: dict[str, Any] = {}
     for name in names:
         result = _merge(result, _read(locate(name)), ())
+    for assignment in assignments:
+        path, _, text = assignment.partition("=")
+        try:
+            value: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+        except (yaml.YAMLError, OmegaConfBaseException) as error:
+            raise VoicegraftError(f"--{assignment} is not a YAML value.") from error
+        for key in reversed(path.split(".")):
+            value = {int(key) if key.isdecimal() else key: value}
+        result = _merge(result, value, ())
     return result
 
 

@@ -24,8 +24,8 @@ data:
   row_positions: 512
   row_audio_steps: 640
 stages:
-  next_token: {steps: 200, lr: 2.0e-3, final_lr: 5.0e-4, warmup: 0.1}
-  mtp: {steps: 1800, lr: 2.0e-3, warmup: 0.05, block_sizes: {4: 0.9, 2: 0.05, 1: 0.05}}
+  next_token: {steps: 150, lr: 2.0e-3, final_lr: 5.0e-4, warmup: 0.1}
+  mtp: {steps: 1100, lr: 2.0e-3, warmup: 0.05, block_sizes: {4: 0.9, 2: 0.05, 1: 0.05}}
 cka: {turns: 96}
 samples: {count: 2}
 trainer:

@@ -41,6 +41,11 @@ def server(folder):
             self.end_headers()
             self.wfile.write(data[: len(data) // 2] if failing else data)
 
+        def do_HEAD(self):
+            self.send_response(200)
+            self.send_header("Content-Length", str((folder / Path(self.path).name).stat().st_size))
+            self.end_headers()
+
         def log_message(self, *arguments):
             pass
 

@@ -37,13 +37,16 @@ class _RecipeCLI(LightningCLI):
 def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None = None) -> Job:
     splitter = argparse.ArgumentParser(f"voicegraft {command}", add_help=False, allow_abbrev=False)
     splitter.add_argument("-c", "--config", action="append", default=[])
+    # jsonargparse cannot reach the mappings inside a stage, so these options are merged as an overlay is.
+    for option in {argument.partition("=")[0] for argument in arguments if argument.startswith("--stages.")}:
+        splitter.add_argument(option, dest="stages", action="append", type=f"{option[2:]}={{}}".format)
     given, overrides = splitter.parse_known_args(arguments)
     names = given.config
     if default_recipe and "model" not in configs.merged(names):
         names = [default_recipe, *names]
     if not names and not any("help" in argument or argument == "-h" for argument in overrides):
         raise VoicegraftError("Give --config RECIPE_OR_FILE. `voicegraft recipes` lists the recipes.")
-    recipe = configs.merged(names)
+    recipe = configs.merged(names, getattr(given, "stages", ()))
     if names and not recipe.get("run_dir"):
         recipe["run_dir"] = str(Path("runs", Path(names[0]).stem))
 

@@ -1,9 +1,9 @@
 """Records to shards: read the audio, encode the replies, account for every row."""
 
 import shutil
-from functools import lru_cache
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np

@@ -38,6 +38,12 @@ class Spans:
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         """[positions, 3, heads, head width] to [positions, heads, head width]."""
+        if qkv.device.type == "cpu":  # whose bf16 attention has a very slow backward pass
+            with torch.autocast("cpu", enabled=False):
+                return self._attend(qkv.float())
+        return self._attend(qkv)
+
+    def _attend(self, qkv: Tensor) -> Tensor:
         buckets = qkv.index_select(0, self._gather).split([spans * length for spans, length in self._shapes])
         outputs = []
         for bucket, (spans, _) in zip(buckets, self._shapes, strict=True):

@@ -1,0 +1,66 @@
+"""What each step of Core-Cocktail does to the LLM's general text loss and to the task.
+
+python benchmarks/core_cocktail.py RUN [RUN ...]
+
+Each RUN is a finished DrVoice run that still has the checkpoint from the end of its first stage. The task's accuracy
+is the share of test dialogues whose S2M text is all the likeliest tokens, given the reference speech.
+"""
+
+import argparse
+import json
+import random
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from voicegraft.backbones.drvoice_parts import DrVoiceParts
+from voicegraft.cli.export import merged
+from voicegraft.corpus.shard_reader import ShardSet
+from voicegraft.datamodules.drvoice_layout import DrVoiceBatch, DrVoiceLayout
+from voicegraft.datamodules.packing import Example, SampleRef
+from voicegraft.models.drvoice import DrVoiceNetwork, DrVoiceShape
+from voicegraft.saved_models import CHECKPOINT_KEY, SavedModel, checkpoint_path, newest_checkpoint
+from voicegraft.training.schedule import Stage
+
+
+class Probe:
+    def __init__(self, card: dict, text: str, limit: int) -> None:
+        self.parts, self.shape = DrVoiceParts.from_card(card), DrVoiceShape.from_json(card["network"])
+        self.paragraphs = [torch.tensor(self.parts.llm.chat.plain_ids(each)) for each in text.strip().split("\n\n")]
+        layout = DrVoiceLayout(self.parts, self.shape, {"S2M": 1})
+        self.batches: list[DrVoiceBatch] = []
+        for dialogue in islice(ShardSet.open(card["test_data"]), limit):
+            encoding = layout.encode(dialogue, Stage(), random.Random(0))
+            self.batches.append(layout.collate([[[Example(dialogue.id, SampleRef("test", 0, 0), 0, 0, encoding)]]]))
+        self.frames = cache(self.parts.encoder.frames)
+
+    @torch.no_grad()
+    def report(self, run: Path, point: str, network: DrVoiceNetwork) -> None:
+        losses, right = [], 0
+        for ids in self.paragraphs:
+            logits = network.llm(ids[None, :-1]).logits[0, :, : self.shape.text_vocabulary]
+            losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"))
+        for batch in self.batches:
+            _, correct = network(batch.inputs, batch.lengths, list(map(self.frames, batch.clips)), batch.targets)
+            right += bool(correct[batch.target_terms == 0].all())
+        figures = {"text_loss": round(float(torch.cat(losses).mean()), 3), "accuracy": right / len(self.batches)}
+        print(json.dumps({"run": str(run), "point": point} | figures), flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_name("held_out.txt"))
+    parser.add_argument("--limit", type=int, default=200, help="test dialogues")
+    options = parser.parse_args()
+    probe = Probe(SavedModel.read(options.runs[0]).card, options.text.read_text(encoding="utf-8"), options.limit)
+    probe.report(options.runs[0], "before training", probe.parts.new_network(probe.shape).eval())
+    for run in options.runs:
+        facts = newest_checkpoint(run)[1][CHECKPOINT_KEY]
+        alpha = facts["recipe"]["cocktail"]["alpha"]
+        first = SavedModel.read(checkpoint_path(run, next(iter(facts["stage_steps"].values()))))
+        points = {"stage 1": first, f"merge at {alpha}": merged(first, alpha), "stage 2": SavedModel.read(run)}
+        for point, saved in points.items():
+            probe.report(run, f"after {point}", probe.parts.restore(saved.card, saved.weights))
