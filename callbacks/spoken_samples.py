@@ -9,6 +9,7 @@ from typing import Any
 from lightning import Callback
 
 from voicegraft.audio import Audio
+from voicegraft.console import say
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_format import DamagedSample
 from voicegraft.corpus.shard_reader import ShardReader
@@ -37,7 +38,9 @@ class SpokenSamples(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self.count and trainer.is_global_zero:  # a codec that cannot load should fail now, not hours in
-            self._codec = pl_module.codec.load()
+            self._codec = pl_module.codec.load(pl_module.named_codec)
+            if problem := self._codec.decoder_problem:
+                say(f"Samples will be text only: {problem}.")
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._speak(trainer, pl_module)
@@ -68,15 +71,16 @@ class SpokenSamples(Callback):
         with trainer.precision_plugin.forward_context():
             reply = model.conversation(options).reply(user)
         sounds: dict[str, Audio] = {"prompt": user.clip.audio} if user.clip else {}
-        sounds["reply"] = self._codec.decode(reply.speech_tokens)
-        if reference.tokens is not None:
-            sounds["reference"] = self._codec.decode(reference.tokens)
+        for name, tokens in (("reply", reply.speech_tokens), ("reference", reference.tokens)):
+            if tokens is not None and not self._codec.decoder_problem:
+                sounds[name] = self._codec.decode(tokens)
         text = (
             f"id:        {dialogue.id}\nprompt:    {user.as_text or '(speech)'}\nreply:     {reply.text}\n"
             f"reference: {reference.content}\nstopped:   {reply.stop_reason}\n"
         )
         if number == 0:
             folder = RunFolder(Path(trainer.default_root_dir)).samples
+            folder.mkdir(exist_ok=True)
             for name, audio in sounds.items():
                 audio.save_wav(folder / f"{name}.wav")
             (folder / "reply.txt").write_text(text, encoding="utf-8")

@@ -26,11 +26,16 @@ def locate(name: str) -> Path:
     return built_in()[name]
 
 
-def merged(names: Sequence[str], assignments: Sequence[str] = ()) -> dict[str, Any]:
-    """Later files win key by key, and then `a.b=value` assignments. Interpolations stay unresolved."""
+def merged(names: Sequence[str]) -> dict[str, Any]:
+    """Later files win, key by key. Interpolations stay unresolved, so that they follow the command line too."""
     result: dict[str, Any] = {}
     for name in names:
         result = _merge(result, _read(locate(name)), ())
+    return result
+
+
+def assigned(result: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
+    """With `a.b=value` assignments merged in."""
     for assignment in assignments:
         path, _, text = assignment.partition("=")
         try:

@@ -1,5 +1,5 @@
 # Overlay for a DrVoice recipe: pre-train the Speech Refined Head on T2M, with the rest frozen.
-# Give the finished run to --init_from of the recipe itself.
+# Point --data.train at text-to-speech shards (the paper: 100k hours), and give the finished run to --init_from.
 model:
   init_args:
     patterns: {S2M: 0, S2T: 0, T2M: 1, T2T: 0, STC: 0, SAC: 0, SUC: 0}

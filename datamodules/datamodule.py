@@ -132,14 +132,18 @@ class DialogueDataModule(LightningDataModule):
             seed, self.train_shards, weights, tuple(stages.values()), layout, *settings, self.skip_ids
         )
 
-    def steps_for_passes(self, passes: float, stage: int) -> int:
-        """A pass is as many dialogues as the stage's sources hold. How many fit a step is measured on some rows."""
+    def dialogues_per_step(self, stage: int) -> float:
+        """Measured on some rows."""
         lanes = min(self.lanes, 8)
         parts = [Lane(self.plan, lane).rows(ROWS_TO_ESTIMATE_A_PASS // lanes, stage)[1] for lane in range(lanes)]
         contents = sum(parts, StepContents())
+        return contents.dialogues / contents.rows * self.rows_per_step
+
+    def steps_for_passes(self, passes: float, stage: int) -> int:
+        """A pass is as many dialogues as the stage's sources hold."""
         weights = self.plan.draw_weights[stage]
         dialogues = sum(shards.dialogues for name, shards in self.train_shards.items() if weights[name])
-        return math.ceil(passes * dialogues / (contents.dialogues / contents.rows * self.rows_per_step))
+        return math.ceil(passes * dialogues / self.dialogues_per_step(stage))
 
     def place(self, schedule: Schedule, ranks: Ranks) -> None:
         if self.lanes % ranks.size:

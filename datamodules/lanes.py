@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_format import DamagedSample
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.datamodules.batch import RowLayout, StepContents
-from voicegraft.datamodules.packing import Example, Row, SampleRef, Size, pack_row, row_size
+from voicegraft.datamodules.packing import Encoding, Example, Row, SampleRef, Size, pack_row, row_size
 from voicegraft.datamodules.shuffling import PassOrder, SourceReader
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.seeding import seeded_random
@@ -48,6 +49,17 @@ class StreamPlan:
             {name: (self.weights | stage.weights)[name] / seconds for name, seconds in mean_seconds.items()}
             for stage in self.stages
         ]
+
+    def encode(self, dialogue: Dialogue, stage: int, pass_number: int) -> Encoding:
+        """Raises `UnusableSample` for what this stream drops."""
+        if dialogue.id in self.skip_ids:
+            raise UnusableSample("it is in data.skip_ids")
+        encoding = self.layout.encode(dialogue, self.stages[stage], seeded_random(self.seed, pass_number, dialogue.id))
+        if encoding.size.positions > self.budget.positions:
+            raise UnusableSample(f"it is longer than data.row_positions, {self.budget.positions}")
+        if encoding.size.audio_steps > self.budget.audio_steps:
+            raise UnusableSample(f"it is longer than data.row_audio_steps, {self.budget.audio_steps}")
+        return encoding
 
     def share(self, source: str, lane: int, pass_number: int) -> range:
         """A lane's positions in one pass. Shares rotate, so each lane gets some even of a tiny source."""
@@ -131,14 +143,7 @@ class Lane:
         self._drops_in_a_row[ref.source] += 1
         try:
             dialogue = self._readers[ref.source].read(ref.pass_number, ref.position).decode()
-            if dialogue.id in plan.skip_ids:
-                raise UnusableSample("it is in data.skip_ids")
-            random = seeded_random(plan.seed, ref.pass_number, dialogue.id)
-            encoding = plan.layout.encode(dialogue, plan.stages[self._stage], random)
-            if encoding.size.positions > plan.budget.positions:
-                raise UnusableSample(f"it is longer than data.row_positions, {plan.budget.positions}")
-            if encoding.size.audio_steps > plan.budget.audio_steps:
-                raise UnusableSample(f"it is longer than data.row_audio_steps, {plan.budget.audio_steps}")
+            encoding = plan.encode(dialogue, self._stage, ref.pass_number)
         except DamagedSample as error:
             self._contents.damaged.append(str(error))
         except UnusableSample as error:

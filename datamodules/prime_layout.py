@@ -10,7 +10,7 @@ from torch import Tensor
 
 from voicegraft.backbones import Backbone, Modality, Passage
 from voicegraft.backbones.passage import Grid
-from voicegraft.corpus.dialogue import Dialogue
+from voicegraft.corpus.dialogue import Dialogue, Turn
 from voicegraft.datamodules.batch import Batch, RowLayout
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
@@ -40,7 +40,7 @@ class Context:
 @dataclass(frozen=True)
 class PrimeContent:
     contexts: list[Context]
-    as_later_turn: Passage | None
+    later: tuple[Turn, Passage, Passage] | None  # as a later turn of a pseudo-dialogue: user, prompt and reply
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +65,10 @@ class PrimeLayout(RowLayout):
 
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
         backbone, sizes = self.backbone, stage.block_size_weights
-        contexts = []
+        contexts: list[Context] = []
         for number, (user, assistant) in enumerate(dialogue.exchanges):
-            prompt = backbone.prompt(user, dialogue.system, opens=number == 0 or not backbone.has_memory)
+            clips_before = sum(len(context.passage.clips) for context in contexts)
+            prompt = backbone.prompt(user, dialogue.system, number == 0 or not backbone.has_memory, clips_before)
             reply = Passage.of(backbone.reply_ids(assistant.content or ""), Modality.REPLY)
             block_size = random.choices(list(sizes), list(sizes.values()))[0]
             blocks = self._blocks(assistant.tokens, block_size)
@@ -75,7 +76,7 @@ class PrimeLayout(RowLayout):
             contexts.append(Context(Passage.join([prompt, reply]), [steps]))
         later = None
         if backbone.has_memory and len(contexts) == 1 and dialogue.system is None:
-            later = Passage.join([backbone.prompt(user, None, opens=False), reply])
+            later = user, backbone.prompt(user, None, opens=False), reply
         elif backbone.has_memory:
             contexts = [_joined([context.passage for context in contexts], contexts, is_fixed=True)]
 
@@ -86,7 +87,7 @@ class PrimeLayout(RowLayout):
             raise UnusableSample(f"the text is longer than the backbone's {backbone.max_positions} positions")
         return Encoding(
             Size(sum(len(context.passage) for context in contexts), len(blocks)),
-            Size(len(later), len(blocks)) if later else None,
+            Size(len(later[1]) + len(later[2]), len(blocks)) if later else None,
             tuple((blocks != NO_TOKEN).sum(axis=0).tolist()),
             PrimeContent(contexts, later),
         )
@@ -98,6 +99,20 @@ class PrimeLayout(RowLayout):
         blocks[:, :block_size] = np.reshape(stream, (-1, block_size))
         return blocks
 
+    def _contexts(self, row: Row) -> list[Context]:
+        contexts = []
+        for first, *others in ([example.encoding.content for example in dialogue] for dialogue in row):
+            if not others:
+                contexts += first.contexts
+                continue
+            passages = [first.contexts[0].passage]
+            for user, prompt, reply in (content.later for content in others):
+                if self.backbone.numbers_clips:
+                    prompt = self.backbone.prompt(user, None, False, sum(len(each.clips) for each in passages))
+                passages += [prompt, reply]
+            contexts.append(_joined(passages, [content.contexts[0] for content in (first, *others)], is_fixed=False))
+        return contexts
+
     def cache_path(self, context: Context) -> str | None:
         if self.cache is None or not context.is_fixed:
             return None
@@ -105,13 +120,13 @@ class PrimeLayout(RowLayout):
         return self.cache.path(repr((passage.token_ids, passage.modality)).encode(), *(c.data for c in passage.clips))
 
     def preload(self, row: Row) -> None:
-        for context in _contexts(row):
+        for context in self._contexts(row):
             if context.passage.clips and not os.path.exists(self.cache_path(context) or ""):
                 for clip in context.passage.clips:
                     _ = clip.audio
 
     def collate(self, rows: list[Row]) -> PrimeBatch:
-        contexts = [_contexts(row) for row in rows]
+        contexts = [self._contexts(row) for row in rows]
         flat = [context for row in contexts for context in row]
         replies = [reply for context in flat for reply in context.replies]
         spans = [[reply] for reply in replies] if self.shape.audio_reset else [context.replies for context in flat]
@@ -150,14 +165,3 @@ class PrimeLayout(RowLayout):
 
 def _joined(passages: list[Passage], contexts: list[Context], is_fixed: bool) -> Context:
     return Context(Passage.join(passages), [reply for context in contexts for reply in context.replies], is_fixed)
-
-
-def _contexts(row: Row) -> list[Context]:
-    contexts = []
-    for first, *later in ([example.encoding.content for example in dialogue] for dialogue in row):
-        if later:
-            passages = [first.contexts[0].passage, *(content.as_later_turn for content in later)]
-            contexts.append(_joined(passages, [content.contexts[0] for content in (first, *later)], is_fixed=False))
-        else:
-            contexts += first.contexts
-    return contexts

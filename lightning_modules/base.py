@@ -47,7 +47,7 @@ class SpeechModule(LightningModule, ABC):
 
     def __init__(self, codec: Codec | None, optimizer: AdamWSettings, speech_sampling: Sampling) -> None:
         super().__init__()
-        self._named_codec, self.optimizer_settings, self.speech_sampling = codec, optimizer, speech_sampling
+        self.named_codec, self.optimizer_settings, self.speech_sampling = codec, optimizer, speech_sampling
         self.left_out: list[str] = []  # parts of the network that keep their pretrained weights, and are not saved
         self.step_metrics: dict[str, float] = {}  # of the latest optimizer step, over all ranks
         self._sample_losses: list[tuple[list[str], Tensor]] = []
@@ -61,6 +61,10 @@ class SpeechModule(LightningModule, ABC):
     @abstractmethod
     def frozen_fingerprint(self) -> str:
         """Identifies the pretrained weights that checkpoints leave out."""
+
+    @abstractmethod
+    def frozen_models(self) -> list[nn.Module]:
+        """Those that stay outside this module, where no strategy casts, shards or saves them."""
 
     @abstractmethod
     def new_network(self) -> nn.Module: ...
@@ -95,9 +99,9 @@ class SpeechModule(LightningModule, ABC):
 
     def build(self, codec: CodecIdentity) -> None:
         """The networks' sizes follow from the frozen parts and from the codec that the shards name."""
-        if self._named_codec:
-            self._named_codec.identity.require_same(codec, "model.codec", "The data")
-        self.codec = self._named_codec.identity if self._named_codec else codec
+        if self.named_codec:
+            self.named_codec.identity.require_same(codec, "model.codec", "The data")
+        self.codec = self.named_codec.identity if self.named_codec else codec
         self.network = self.new_network()
         self.layout = self.new_layout()
 
@@ -139,6 +143,10 @@ class SpeechModule(LightningModule, ABC):
     def stage(self) -> Stage:
         """Of the latest step."""
         return self.data.schedule.stages[self.data.schedule.index_at(self.trainer.global_step - 1)]
+
+    def setup(self, stage: str) -> None:
+        for model in self.frozen_models():
+            model.to(self.trainer.strategy.root_device)
 
     def configure_optimizers(self) -> torch.optim.AdamW:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]

@@ -166,9 +166,8 @@ class DrVoice(SpeechModule):
         own = {key: value for key, value in self.network.named_parameters() if key.partition(".")[0] in untrained}
         load_matching(self.network, weights | own)
 
-    def setup(self, stage: str) -> None:
-        if not self.parts.trains_encoder:
-            self.parts.encoder.model.to(self.trainer.strategy.root_device)
+    def frozen_models(self) -> list[nn.Module]:
+        return [] if self.parts.trains_encoder else [self.parts.encoder.model]
 
     def on_fit_start(self) -> None:
         self.layout.cache = self.open_cache(

@@ -123,8 +123,8 @@ class PrimeSpeech(SpeechModule):
         self.recall(saved.card)
         load_matching(self.network, with_voices_by_name(saved, self.network.shape.speakers))
 
-    def setup(self, stage: str) -> None:
-        self.backbone.model.to(self.trainer.strategy.root_device)
+    def frozen_models(self) -> list[nn.Module]:
+        return [self.backbone.model]
 
     def on_fit_start(self) -> None:
         self.tap_layer = self.tap_layer or max(1, round(len(self.backbone.layers) * 2 / 3))

@@ -34,7 +34,7 @@ def build(out: Path, scratch: Path) -> None:
             for number, sentence in enumerate(itertools.islice(unused, count)):
                 messages = [{"role": role, "content": sentence} for role in ("user", "assistant")]
                 print(json.dumps({"id": f"{split}-{number:03d}", "messages": messages}), file=file)
-        main(["synthesize", str(texts), f"--out={scratch / split}", "--user_voices", *USER_VOICES])
+        main(["synthesize", str(texts), f"--out={scratch / split}", "--max_wer=inf", "--user_voices", *USER_VOICES])
         manifest = scratch / split / "manifest.jsonl"
         main(["prepare", str(manifest), f"--out={out / split}", "--audio_format=opus", "--shard_size=230"])
 

@@ -39,6 +39,15 @@ def _rank(arguments, environment, log):
     main(arguments)
 
 
+def forked(arguments, log, **environment):
+    """The exit code of any command, run in a process of its own."""
+    process = _context.Process(target=_rank, args=([*map(str, arguments)], environment, log))
+    process.start()
+    process.join(TIMEOUT)
+    process.kill()
+    return process.exitcode
+
+
 @dataclass
 class Outcome:
     codes: list[int]

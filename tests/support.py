@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import random
+import tarfile
 
 import torch
 
@@ -102,3 +103,12 @@ def refusal(*arguments):
             assert exit_.code
             return errors.getvalue()
     raise AssertionError(f"{arguments} succeeded")
+
+
+def damage(shard, samples):
+    with tarfile.open(shard) as tar:
+        offsets = [member.offset_data + 130 for member in tar if member.name.endswith(".npy")]
+    data = bytearray(shard.read_bytes())
+    for sample in samples:
+        data[offsets[sample]] ^= 1  # one bit of one token: the sample would still decode
+    shard.write_bytes(data)

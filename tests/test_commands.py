@@ -148,7 +148,7 @@ OVERLAYS = {
     "ddp": "demo",
     "zero2": "demo",
     "fsdp": "demo",
-    "srh-pretraining": "demo-drvoice",
+    "srh-pretraining": "drvoice-7b",
     "srh-tts": "demo-drvoice",
 }
 

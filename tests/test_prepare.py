@@ -43,7 +43,7 @@ def test_every_field_of_a_manifest_reaches_the_shards(tmp_path):
     report = result(
         "prepare", manifest(tmp_path, [{"id": "a/b.c.d", "messages": messages}]), "--out", tmp_path / "out", TONES
     )
-    assert report == {"dialogues": 1, "skipped": 0, "audio_seconds": 1.6}
+    assert report == {"dialogues": 1, "skipped": 0, "audio_seconds": 1.6, "finished": True}
     (dialogue,) = ShardSet.open(str(tmp_path / "out"))
     (question, answer), (_, second), (_, third) = dialogue.exchanges
     assert (dialogue.id, dialogue.system, question.transcript) == ("a/b.c.d", "Be brief.", "Süß?")
@@ -63,7 +63,7 @@ def test_a_manifest_saved_on_windows_gives_the_same_shards(tmp_path):
     for name in ("data", "windows"):
         result("prepare", tmp_path / f"{name}.jsonl", "--out", tmp_path / name, TONES, "--shard_size=2")
     one, other = (
-        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("data", "windows")
+        {path.name: path.read_bytes() for path in (tmp_path / name).glob("[!.]*")} for name in ("data", "windows")
     )
     assert len(one) == 5 and one == other
 
@@ -86,7 +86,7 @@ def test_a_bad_row_is_named_and_fails_the_command_unless_it_is_rare(tmp_path, ro
     np.save(tmp_path / "pickled.npy", np.array([1, 2], dtype=object), allow_pickle=True)
     arguments = ["prepare", manifest(tmp_path, [GOOD, row]), "--out", tmp_path / "out", TONES]
     message = refusal(*arguments)
-    assert "data.jsonl, line 2" in message and named in message and not any(tmp_path.glob("out/*"))
+    assert "data.jsonl, line 2" in message and named in message and not (tmp_path / "out" / "dataset.json").exists()
     manifest(tmp_path, [GOOD, row, *[GOOD] * 20])
     assert result(*arguments)["skipped"] == 1
     assert named in (tmp_path / "out" / "skipped.txt").read_text()

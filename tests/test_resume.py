@@ -1,13 +1,14 @@
 """No step is lost or repeated, whatever the interruption, strategy or number of ranks."""
 
 import functools
+import shutil
 
 import pytest
 import torch
 
 from tests.cluster import Run, assert_same_state, relative_difference
 from voicegraft.generation import load_model
-from voicegraft.saved_models import SavedModel
+from voicegraft.saved_models import SavedModel, checkpoint_path
 
 LAYOUTS = {"one": {}, **{name: {"strategy": name, "ranks": 2} for name in ("ddp", "zero2", "fsdp")}}
 SHORT = ["--trainer.max_steps=20", "--checkpoint_every=4"]
@@ -24,7 +25,7 @@ def unbroken(configs, tmp_path_factory):
     def run(layout, precision="32-true"):
         finished = Run(tmp_path_factory.mktemp("unbroken") / "run", configs)
         finished.fit(
-            *SHORT, "--trainer.callbacks.gradients_at=11", f"--trainer.precision={precision}", **LAYOUTS[layout]
+            *SHORT, "--trainer.callbacks.gradients_at=12", f"--trainer.precision={precision}", **LAYOUTS[layout]
         )
         return finished
 
@@ -68,10 +69,19 @@ def test_a_run_continues_on_other_ranks_workers_and_strategies(tmp_path, configs
     assert all(relative_difference(ours[moment], wanted[moment]) < 1e-3 for moment in ("exp_avg", "exp_avg_sq"))
 
 
+def gradient_difference(reference, folder, *options, **layout):
+    """In one step from the reference's own checkpoint, so that both start from the same weights."""
+    run = Run(folder / "run", reference.configs)
+    (run.folder / "checkpoints").mkdir(parents=True)
+    shutil.copy(checkpoint_path(reference.folder, 12), run.folder / "checkpoints")
+    run.fit("--trainer.callbacks.gradients_at=12", "--trainer.max_steps=13", *options, **layout)
+    return relative_difference(*(torch.load(each.folder / "gradients.pt") for each in (run, reference)))
+
+
 @pytest.mark.parametrize("layout", ["ddp", "zero2", "fsdp"])
-def test_strategies_compute_the_same_thing(unbroken, layout):
+def test_strategies_compute_the_same_thing(tmp_path, unbroken, layout):
     run, reference = unbroken(layout), unbroken("one")
-    assert relative_difference(*(torch.load(each.folder / "gradients.pt") for each in (run, reference))) < 1e-5
+    assert gradient_difference(reference, tmp_path, **LAYOUTS[layout]) < 1e-5
     assert max(reference.series("norm").values()) > 1, "clipping must come into play"
     for key in ("loss", "norm"):
         assert len(run.series(key)) == 20 and run.series(key) == pytest.approx(reference.series(key), rel=1e-3)
@@ -88,15 +98,9 @@ def test_bf16_follows_fp32_and_keeps_fp32_weights(unbroken, layout):
     assert all(not torch.equal(weight, weight.bfloat16().float()) for weight in weights if weight.any())
 
 
-def test_accumulation_and_recomputation_change_nothing(tmp_path, configs, unbroken):
-    run = Run(tmp_path / "run", configs)
-    options = [
-        "--data.rows_per_batch=4",
-        "--model.activation_checkpointing=true",
-        "--trainer.callbacks.gradients_at=11",
-    ]
-    run.fit(*options, "--trainer.max_steps=12")
-    assert relative_difference(*(torch.load(each.folder / "gradients.pt") for each in (run, unbroken("one")))) < 1e-5
+def test_accumulation_and_recomputation_change_nothing(tmp_path, unbroken):
+    options = ["--data.rows_per_batch=4", "--model.activation_checkpointing=true"]
+    assert gradient_difference(unbroken("one"), tmp_path, *options) < 1e-5
 
 
 @pytest.mark.parametrize("layout", ["zero2", "fsdp"])

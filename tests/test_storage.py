@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tarfile
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,7 +12,7 @@ import webdataset
 
 from tests.cluster import Run
 from tests.streams import lane_steps, outline, planned
-from tests.support import corpus
+from tests.support import corpus, damage
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.storage import StorageError
 from voicegraft.errors import VoicegraftError
@@ -104,15 +103,6 @@ def test_a_catalogue_cannot_put_words_in_a_command(folder):
     catalogue.write_text(catalogue.read_text().replace("shard-000001.tar", "../other; true"))
     with pytest.raises(VoicegraftError, match="damaged"):
         ShardSet.open(str(folder))
-
-
-def damage(shard, samples):
-    with tarfile.open(shard) as tar:
-        offsets = [member.offset_data + 130 for member in tar if member.name.endswith(".npy")]
-    data = bytearray(shard.read_bytes())
-    for sample in samples:
-        data[offsets[sample]] ^= 1  # one bit of one token: the sample would still decode
-    shard.write_bytes(data)
 
 
 def test_damaged_samples_are_skipped_named_and_counted_up_to_a_budget(tmp_path, folder):

@@ -3,8 +3,10 @@
 import io
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
+import av
+import numpy as np
 import soundfile
 import torch
 import torchaudio
@@ -15,6 +17,8 @@ from voicegraft.files import atomic_write
 
 HEARING_RATE = 16_000  # what speech encoders take, and so what shards store
 MAX_CLIP_SECONDS = 3600
+OPUS_BIT_RATE = 12_000
+LENGTH_SLACK_SECONDS = 0.25  # manifests round their durations, and lossy formats pad
 AudioFormat = Literal["flac", "opus"]
 
 
@@ -40,8 +44,13 @@ class Audio:
     def encode(self, audio_format: AudioFormat) -> bytes:
         buffer = io.BytesIO()
         samples = self._within_full_scale().numpy()
-        if audio_format == "opus":  # about 12 kbit/s
-            soundfile.write(buffer, samples, self.rate, format="OGG", subtype="OPUS", compression_level=0.975)
+        if audio_format == "opus":
+            # Not soundfile, whose Ogg streams get a random serial number: the same audio must give the same bytes.
+            with av.open(buffer, "w", format="ogg", options={"fflags": "+bitexact"}) as file:
+                stream = file.add_stream("libopus", rate=self.rate, layout="mono", bit_rate=OPUS_BIT_RATE)
+                frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+                frame.sample_rate = self.rate
+                file.mux([*stream.encode(frame), *stream.encode(None)])
         else:
             soundfile.write(buffer, samples, self.rate, format="FLAC", subtype="PCM_16")
         return buffer.getvalue()
@@ -51,20 +60,55 @@ class Audio:
             soundfile.write(partial, self._within_full_scale().numpy(), self.rate, format="WAV", subtype="PCM_16")
 
 
-def read_audio(source: Path | bytes) -> Audio:
+def read_audio(
+    source: Path | bytes, start: float = 0.0, duration: float | None = None, channel: int | None = None
+) -> Audio:
+    """A file, or a stretch of it that is found by seeking. Channels are averaged unless one is named."""
     name = "the audio" if isinstance(source, bytes) else str(source)
-    if isinstance(source, Path) and not source.is_file():
-        raise VoicegraftError(f"{name} does not exist")
     try:
-        with soundfile.SoundFile(io.BytesIO(source) if isinstance(source, bytes) else source) as file:
-            rate = file.samplerate
-            if file.frames > MAX_CLIP_SECONDS * rate:
-                raise VoicegraftError(f"{name} is longer than {MAX_CLIP_SECONDS} s; split it into turns")
-            samples = torch.from_numpy(file.read(dtype="float32", always_2d=True)).mean(dim=1)
-    except soundfile.LibsndfileError as error:
-        raise VoicegraftError(f"{name} is not readable wav, flac, mp3, ogg or opus ({error.error_string})") from error
-    if not len(samples):
-        raise VoicegraftError(f"{name} holds no sound")
-    if not samples.isfinite().all():
-        raise VoicegraftError(f"{name} holds samples that are not numbers")
-    return Audio(samples, rate)
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+            header = file.read(8)
+            file.seek(0)
+            container = "mov" if header[4:] == b"ftyp" else "matroska" if header[:4] == b"\x1aE\xdf\xa3" else None
+            wanted = min(MAX_CLIP_SECONDS + 1, duration or MAX_CLIP_SECONDS + 1)
+            channels, rate = _demux(file, container, start, wanted) if container else _read(file, start, wanted)
+    except FileNotFoundError as error:
+        raise VoicegraftError(f"{name} does not exist") from error
+    except (soundfile.LibsndfileError, av.FFmpegError, OSError, ValueError, IndexError) as error:
+        raise VoicegraftError(f"{name} is not readable wav, flac, mp3, ogg, opus, m4a or webm") from error
+    if channel is not None and not 0 <= channel < channels.shape[1]:
+        raise VoicegraftError(f"{name} has no channel {channel}")
+    audio = Audio(torch.from_numpy(channels.mean(axis=1) if channel is None else channels[:, channel].copy()), rate)
+    problems = {
+        f"ends before {start + (duration or 0):g} s": bool(duration) and audio.seconds < wanted - LENGTH_SLACK_SECONDS,
+        f"is longer than {MAX_CLIP_SECONDS} s; split it into turns": audio.seconds > MAX_CLIP_SECONDS,
+        "holds no sound": not len(audio.samples),
+        "holds samples that are not numbers": not audio.samples.isfinite().all(),
+    }
+    for problem, found in problems.items():
+        if found:
+            raise VoicegraftError(f"{name} {problem}")
+    return audio
+
+
+def _read(file: IO[bytes], start: float, seconds: float) -> tuple[np.ndarray, int]:
+    with soundfile.SoundFile(file) as sound:
+        if start:
+            sound.seek(min(round(start * sound.samplerate), sound.frames))
+        return sound.read(round(seconds * sound.samplerate), dtype="float32", always_2d=True), sound.samplerate
+
+
+def _demux(file: IO[bytes], container: str, start: float, seconds: float) -> tuple[np.ndarray, int]:
+    """m4a and webm. Naming the container keeps FFmpeg from following a playlist to other files."""
+    with av.open(file, "r", format=container) as opened:
+        stream, to_float = opened.streams.audio[0], av.AudioResampler(format="fltp")
+        if start > 1:
+            opened.seek(round((start - 1) * av.time_base))
+        parts, first_time = [], None
+        for frame in opened.decode(stream):
+            first_time = (frame.time or 0.0) if first_time is None else first_time
+            parts += [converted.to_ndarray().T for converted in to_float.resample(frame)]
+            if (frame.time or 0.0) > start + seconds:
+                break
+        first = round((start - (first_time or 0.0) * (start > 1)) * stream.rate)
+        return np.concatenate(parts)[first : first + round(seconds * stream.rate)], stream.rate

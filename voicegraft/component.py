@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,7 +33,23 @@ class Component:
         init_args = dict(self._init_args)
         if isinstance(name := init_args.get("name"), str) and Path(name).is_dir():
             init_args["name"] = str(Path(name).resolve())
-        return {"class_path": f"{type(self).__module__}.{type(self).__qualname__}", "init_args": init_args}
+        # Our own classes go by their public names, so that saved files outlive a move within the package.
+        module, name = type(self).__module__, type(self).__qualname__
+        package = ".".join(module.split(".")[:2])
+        if module.startswith("voicegraft.") and getattr(sys.modules[package], name, None) is type(self):
+            module = package
+        return {"class_path": f"{module}.{name}", "init_args": init_args}
+
+    @classmethod
+    def from_option(cls, text: str, option: str, built_in: dict[str, str]) -> Self:
+        """A short name or a class path, with any arguments after a colon: `mimi:codebooks=8,name=./weights`."""
+        name, _, arguments = text.partition(":")
+        if "." not in name and name not in built_in:
+            raise VoicegraftError(f"{option} {name}: choose {', '.join(built_in)} or give a class path.")
+        class_path, _, preset = built_in.get(name, name).partition(":")
+        pairs = [argument.partition("=") for argument in f"{preset},{arguments}".split(",") if argument]
+        init_args = {key: int(value) if value.isdecimal() else value for key, _, value in pairs}
+        return cls.from_spec({"class_path": class_path, "init_args": init_args})
 
     @classmethod
     def from_spec(cls, spec: dict[str, Any]) -> Self:

@@ -1,12 +1,27 @@
 """Loading and identifying transformers models."""
 
 import hashlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
 from voicegraft.errors import VoicegraftError
+
+_planning = ContextVar("planning", default=False)
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """Within it, models are built from their configs on the meta device."""
+    token = _planning.set(True)
+    try:
+        yield
+    finally:
+        _planning.reset(token)
 
 
 def load_pretrained(loader: Any, name: str, revision: str | None = None, **options: Any) -> Any:
@@ -18,18 +33,31 @@ def load_pretrained(loader: Any, name: str, revision: str | None = None, **optio
         raise VoicegraftError(f"Cannot load {name!r}, which must be a folder or a hub name: {reason}") from error
 
 
-def load_weights(loader: Any, name: str, revision: str | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    """A model in eval mode. transformers would fill missing weights at random; here that is an error."""
-    model, report = load_pretrained(loader, name, revision, dtype=dtype, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise VoicegraftError(f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}.")
+def load_weights(
+    loader: Any, name: str, revision: str | None = None, dtype: torch.dtype = torch.float32, **options: Any
+) -> Any:
+    """A model in eval mode."""
+    if _planning.get():
+        from transformers import AutoConfig
+
+        config = load_pretrained(getattr(loader, "config_class", None) or AutoConfig, name, revision)
+        with torch.device("meta"):
+            return (getattr(loader, "from_config", None) or loader._from_config)(config, dtype=dtype).eval()
+    model, report = load_pretrained(loader, name, revision, dtype=dtype, output_loading_info=True, **options)
+    require_complete(name, report["missing_keys"])
     return model.eval()
+
+
+def require_complete(name: str, missing: Collection[str]) -> None:
+    """transformers fills missing weights at random."""
+    if missing:
+        raise VoicegraftError(f"{name} lacks {len(missing)} weights, such as {min(missing)}.")
 
 
 def weights_fingerprint(model: nn.Module) -> str:
     """A hash of 4,096 evenly spaced values of each weight. It ignores names, device and a cast to bf16."""
     digests = []
-    for parameter in model.parameters():
+    for parameter in (parameter for parameter in model.parameters() if not parameter.is_meta):
         values = parameter.detach().flatten()
         sample = values[:: max(1, len(values) // 4096)].to("cpu", torch.bfloat16).contiguous()
         digests.append(hashlib.sha256(sample.view(torch.int16).numpy().tobytes()).digest())

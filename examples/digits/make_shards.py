@@ -58,7 +58,13 @@ def build(recordings: Path, out: Path, scratch: Path) -> None:
         return
     texts = {a: [{"role": "user", "content": "-"}, {"role": "assistant", "content": a}] for a in ANSWERS}
     main(
-        ["synthesize", write_manifest(scratch / "answers.jsonl", texts), f"--out={scratch / 'voice'}", "--user_voices"]
+        [
+            "synthesize",
+            write_manifest(scratch / "answers.jsonl", texts),
+            f"--out={scratch / 'voice'}",
+            "--max_wer=inf",
+            "--user_voices",
+        ]
     )
     spoken = (scratch / "voice" / "manifest.jsonl").read_text().splitlines()
     replies = [json.loads(line)["messages"][1] for line in spoken]

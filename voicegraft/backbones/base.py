@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voicegraft.backbones.passage import Grid, Passage
+from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.component import Component
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.pretrained import weights_fingerprint
@@ -36,6 +36,8 @@ class Backbone(Component, ABC):
     """
 
     has_memory: bool = True  # whether a turn sees the turns before it
+    numbers_clips: bool = False  # whether a prompt depends on `clips_before`
+    padding_changes_speech: bool = False  # whether the model itself hears a clip differently beside a longer one
 
     @abstractmethod
     def load(self) -> nn.Module: ...
@@ -58,10 +60,10 @@ class Backbone(Component, ABC):
         """Tokens that end a reply."""
 
     @abstractmethod
-    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+    def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         """All that precedes the reply, at the start of a dialogue (`opens`) or after an earlier reply's end token.
 
-        Raises `UnusableSample` for a turn that this model cannot take.
+        `clips_before` counts the dialogue's earlier clips. Raises `UnusableSample` for a turn it cannot take.
         """
 
     @abstractmethod
@@ -81,6 +83,17 @@ class Backbone(Component, ABC):
     @abstractmethod
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
         """Greedy tokens from the model's own `generate`, without the end token: what `text_preserved` compares to."""
+
+    def read(self, history: Sequence[Turn]) -> list[Passage]:
+        """A conversation's prompts and replies, in order."""
+        system = history[0].content if history[0].role == "system" else None
+        passages: list[Passage] = []
+        for turn in history:
+            if turn.role == "user":
+                passages.append(self.prompt(turn, system, not passages, sum(len(each.clips) for each in passages)))
+            elif turn.role == "assistant":
+                passages.append(Passage.of(self.reply_ids(turn.content or ""), Modality.REPLY))
+        return passages
 
     def speech_mean(self, clip: Clip) -> Tensor | None:
         """The mean speech-encoder output, if the model has such an encoder."""

@@ -70,10 +70,14 @@ class CausalLMBackbone(Backbone):
 
     @cached_property
     def end_ids(self) -> frozenset[int]:
-        configured = self.model.generation_config.eos_token_id
-        return frozenset({self.chat.end_id, *(configured if isinstance(configured, list) else [configured])} - {None})
+        return self.configured_end_ids | {self.reply_ids("")[-1]}
 
-    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+    @property
+    def configured_end_ids(self) -> frozenset[int]:
+        configured = self.model.generation_config.eos_token_id
+        return frozenset(set(configured if isinstance(configured, list) else [configured]) - {None})
+
+    def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         if user.as_text is None:
             raise UnusableSample("this backbone reads text, and a user turn has neither content nor a transcript")
         return Passage.of(self.chat.prompt_ids(user.as_text, system, opens), Modality.PROMPT_TEXT)
@@ -86,8 +90,12 @@ class CausalLMBackbone(Backbone):
 
     def run(self, grid: Grid) -> None:
         # transformers isolates packed dialogues only with restarting positions, no mask and no cache.
-        positions = {"position_ids": grid.position_ids.to(self.device)} if self.isolates_packed_dialogues else {}
-        self.model.get_decoder()(**self.inputs(grid), use_cache=False, **positions)
+        positions = self.packed_positions(grid.position_ids.to(self.device))
+        packing = {"position_ids": positions} if self.isolates_packed_dialogues else {}
+        self.model.get_decoder()(**self.inputs(grid), use_cache=False, **packing)
+
+    def packed_positions(self, position_ids: Tensor) -> Tensor:
+        return position_ids
 
     def inputs(self, grid: Grid) -> dict[str, Tensor]:
         """The model's input arguments. An adapter that hears puts its speech in here."""
@@ -96,7 +104,10 @@ class CausalLMBackbone(Backbone):
     @cached_property
     def isolates_packed_dialogues(self) -> bool:
         """Measured, since architectures that ignore position ids leak without any error."""
-        options = {"position_ids": torch.tensor([[0, 1, 2, 0, 1]], device=self.device), "use_cache": False}
+        if self.device.type == "meta":
+            return False
+        positions = self.packed_positions(torch.tensor([[0, 1, 2, 0, 1]], device=self.device))
+        options = {"position_ids": positions, "use_cache": False}
         rows = torch.tensor([[[3, 4, 5, 9, 8]], [[12, 13, 14, 9, 8]]], device=self.device)
         try:
             with torch.no_grad():
@@ -115,16 +126,18 @@ class CausalLMBackbone(Backbone):
         return self._generate({"input_ids": prompt}, max_tokens)
 
     def _generate(self, inputs: dict[str, Tensor], max_tokens: int) -> list[int]:
-        prompt_shape = next(iter(inputs.values())).shape[:2]
-        output = self.model.generate(
-            **inputs,
-            attention_mask=torch.ones(prompt_shape, dtype=torch.long, device=self.device),
+        from transformers import GenerationMixin
+
+        prompt_shape = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[:2]
+        output = GenerationMixin.generate(  # Granite Speech's override would switch its adapter off
+            self.model,
+            **inputs | {"attention_mask": torch.ones(prompt_shape, dtype=torch.long, device=self.device)},
             do_sample=False,
             num_beams=1,
             repetition_penalty=1.0,
             max_new_tokens=max_tokens,
             eos_token_id=sorted(self.end_ids),
-            pad_token_id=self.chat.end_id,
+            pad_token_id=min(self.end_ids),
         )
         echoed = prompt_shape[1] if "input_ids" in inputs else 0
         return [token for token in output[0, echoed:].tolist() if token not in self.end_ids]

@@ -15,7 +15,7 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 # Private-use characters that mark places in a rendered template.
-_REPLY, _SLOT, _SPEECH = "\ue000", "\ue001", "\ue002"
+_REPLY, _SLOT, SPEECH = "\ue000", "\ue001", "\ue002"
 
 
 class ChatFormat:
@@ -33,24 +33,26 @@ class ChatFormat:
     def prompt_ids(self, user: str, system: str | None, opens: bool) -> list[int]:
         return self._pieces(user, system, opens, speech="")[0]
 
-    def around_speech(self, user: str, system: str | None, opens: bool) -> list[list[int]]:
+    def around_speech(self, user: str, system: str | None, opens: bool, clips_before: int = 0) -> list[list[int]]:
         """The prompt before and after the user's speech, which precedes their text."""
-        return self._pieces(user, system, opens, speech=_SPEECH)
+        return self._pieces(user, system, opens, SPEECH, clips_before)
 
-    def _pieces(self, user: str, system: str | None, opens: bool, speech: str) -> list[list[int]]:
+    def _pieces(
+        self, user: str, system: str | None, opens: bool, speech: str, clips_before: int = 0
+    ) -> list[list[int]]:
         texts = [system, user] if system and opens else [user]
         # A control token that a user typed must stay text, so such texts are tokenized apart from the template.
         guarded = [text for text in texts if self._control.search(text)]
-        shown = [_SLOT if text in guarded else re.sub(f"[{_SLOT}{_SPEECH}]", "", text) for text in texts]
+        shown = [_SLOT if text in guarded else re.sub(f"[{_SLOT}{SPEECH}]", "", text) for text in texts]
         shown[-1] = speech + shown[-1]
         if opens:
             rendered = self.render(list(zip(["system", "user"][-len(texts) :], shown, strict=True)))
         else:
-            rendered = self._after_reply(shown[0])
+            rendered = self._after_reply(shown[0], clips_before)
             rendered = rendered[self._end_of_reply(rendered).end() :]
         pieces: list[list[int]] = [[]]
-        for part in re.split(f"([{_SLOT}{_SPEECH}])", rendered):
-            if part == _SPEECH:
+        for part in re.split(f"([{_SLOT}{SPEECH}])", rendered):
+            if part == SPEECH:
                 pieces.append([])
             elif part == _SLOT:
                 pieces[-1] += self.plain_ids(guarded.pop(0))
@@ -65,7 +67,7 @@ class ChatFormat:
         return self.tokenizer.decode(list(token_ids), skip_special_tokens=True).strip()
 
     def render(self, turns: Sequence[tuple[str, str]]) -> str:
-        messages = [{"role": role, "content": content} for role, content in turns]
+        messages = [{"role": role, "content": self._content(content)} for role, content in turns]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=self.template, add_generation_prompt=True, tokenize=False
@@ -73,10 +75,32 @@ class ChatFormat:
         except TemplateError as error:
             raise UnusableSample(f"the chat template refuses it ({error})") from error
 
-    def _after_reply(self, next_user: str) -> str:
-        return self.render([("user", "?"), ("assistant", _REPLY), ("user", next_user)]).partition(_REPLY)[2]
+    def _content(self, text: str) -> Any:
+        return text
+
+    def _after_reply(self, next_user: str, clips_before: int = 0) -> str:
+        return self.render(
+            [("user", SPEECH * clips_before + "?"), ("assistant", _REPLY), ("user", next_user)]
+        ).partition(_REPLY)[2]
 
     def _end_of_reply(self, after_reply: str) -> re.Match[str]:
         if found := self._control.search(after_reply):
             return found
         raise VoicegraftError("The chat template ends replies with no special token. Give a chat_template that does.")
+
+
+class AudioChatFormat(ChatFormat):
+    """For templates that frame each clip themselves, around a placeholder token."""
+
+    def __init__(self, tokenizer: Any, template: str | None, audio_token: str, takes_lists: bool) -> None:
+        super().__init__(tokenizer, template)
+        self.audio_token, self._takes_lists = audio_token, takes_lists
+
+    def _content(self, text: str) -> Any:
+        if not (self._takes_lists and SPEECH in text):
+            return text
+        words = text.replace(SPEECH, "")
+        return [{"type": "audio"}] * text.count(SPEECH) + ([{"type": "text", "text": words}] if words else [])
+
+    def render(self, turns: Sequence[tuple[str, str]]) -> str:
+        return super().render(turns).replace(self.audio_token, SPEECH)

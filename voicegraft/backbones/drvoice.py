@@ -47,7 +47,7 @@ class DrVoiceBackbone(CausalLMBackbone):
     def chat(self) -> ChatFormat:
         return self._restored[0].llm.chat
 
-    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+    def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         parts, network = self._restored
         return parts.prompt(network.shape, PATTERNS["S2T"], user, system, opens)
 
@@ -65,11 +65,4 @@ class DrVoiceBackbone(CausalLMBackbone):
 
     @torch.no_grad()
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
-        system = history[0].content if history[0].role == "system" else None
-        passages = [
-            self.prompt(turn, system, opens=number == 0)
-            if turn.role == "user"
-            else Passage.of(self.reply_ids(turn.content or ""), Modality.REPLY)
-            for number, turn in enumerate(history[1:] if system else history)
-        ]
-        return self._generate(self.inputs(Grid.pack([[Passage.join(passages)]])), max_tokens)
+        return self._generate(self.inputs(Grid.pack([[Passage.join(self.read(history))]])), max_tokens)

@@ -57,7 +57,9 @@ class LLMFacts:
     @classmethod
     def of(cls, llm: CausalLMBackbone) -> Self:
         vocabulary = llm.model.get_input_embeddings().weight.shape[0]
-        return cls(llm.fingerprint, vocabulary, llm.max_positions, llm.end_ids, llm.isolates_packed_dialogues)
+        return cls(
+            llm.fingerprint, vocabulary, llm.max_positions, llm.configured_end_ids, llm.isolates_packed_dialogues
+        )
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ class DrVoiceParts:
 
     @cached_property
     def head_facts(self) -> LLMFacts | None:
-        return self.speech_head_lm and LLMFacts.of(self.speech_head_lm)
+        return LLMFacts.of(self.speech_head_lm) if self.speech_head_lm else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -136,10 +138,7 @@ class DrVoiceParts:
         if pattern.hears and user.clip:
             before, after = chat.around_speech(user.content or "", system, opens)
             positions = math.ceil(self.encoder.frame_count(user.clip) / shape.frames_per_position)
-            heard = Passage.of([0] * positions, Modality.USER_SPEECH, [user.clip])
-            return Passage.join(
-                [Passage.of(before, Modality.PROMPT_TEXT), heard, Passage.of(after, Modality.PROMPT_TEXT)]
-            )
+            return Passage.around_speech(before, [0] * positions, after, user.clip)
         if user.as_text is None:
             raise UnusableSample("the pattern reads text, and a user turn has neither content nor a transcript")
         return Passage.of(chat.prompt_ids(user.as_text, system, opens), Modality.PROMPT_TEXT)

@@ -29,6 +29,11 @@ class Passage:
         return cls(tuple(token_ids), (int(modality),) * len(token_ids), tuple(clips))
 
     @classmethod
+    def around_speech(cls, before: Sequence[int], heard: Sequence[int], after: Sequence[int], clip: Clip) -> "Passage":
+        text = Modality.PROMPT_TEXT
+        return cls.join([cls.of(before, text), cls.of(heard, Modality.USER_SPEECH, [clip]), cls.of(after, text)])
+
+    @classmethod
     def join(cls, passages: Iterable["Passage"]) -> "Passage":
         parts = list(passages)
         return cls(

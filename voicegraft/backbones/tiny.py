@@ -24,7 +24,7 @@ def _seeded(model_class: Any, config: Any, seed: int) -> Any:
     generator = torch.Generator().manual_seed(seed)
     for _, parameter in sorted(model.named_parameters()):
         if parameter.ndim > 1:
-            parameter.data = torch.randint(-127, 128, parameter.shape, generator=generator) / 512
+            parameter.data = torch.randint(-127, 128, parameter.shape, generator=generator, device="cpu") / 512
     return model.eval()
 
 

@@ -89,7 +89,7 @@ class WhisperBackbone(Backbone):
             task_ids = [settings.lang_to_id[f"<|{self.language}|>"], settings.task_to_id[self.task]]
         return [settings.decoder_start_token_id, *task_ids, settings.no_timestamps_token_id]
 
-    def prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+    def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         if user.clip is None:
             raise UnusableSample("Whisper hears speech, and a user turn has no audio")
         if user.clip.seconds > WINDOW_SECONDS:

@@ -11,32 +11,36 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from voicegraft.cli.options import add_reply_arguments, positive_integer, reply_options
+from voicegraft.cli.options import (
+    add_judge_arguments,
+    add_reply_arguments,
+    positive_integer,
+    reply_options,
+    speaking_model,
+)
 from voicegraft.console import progress, say
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.errors import VoicegraftError
 from voicegraft.evaluation.judge import WhisperJudge
 from voicegraft.evaluation.scoring import Scorer, Skipped, TurnResult
 from voicegraft.files import write_json
-from voicegraft.generation import load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reply_arguments(parser)
     parser.add_argument("--data", metavar="DIR", help="shards (default: the recipe's data.test)")
     parser.add_argument("--limit", type=positive_integer, help="score only the first dialogues")
-    parser.add_argument("--judge", default="openai/whisper-base", help="a Whisper model (default: %(default)s)")
     parser.add_argument(
         "--match", choices=["exact", "last_word"], default="exact", help="what of the reference a correct answer has"
     )
-    parser.add_argument("--language", default="en", help="of the replies (default: %(default)s)")
+    add_judge_arguments(parser)
     parser.add_argument(
         "--out", type=Path, metavar="FILE.json", help="for settings and per-sample results (default: MODEL/evaluations)"
     )
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    model = load_model(options.model, options.device)
+    model = speaking_model(options)
     reply_settings = reply_options(options, model)
     model.conversation(reply_settings)  # refuses bad options before the slow part
     shards = ShardSet.open(options.data or _own_test_data(model.card))

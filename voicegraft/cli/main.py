@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from voicegraft.console import say
 from voicegraft.errors import VoicegraftError
@@ -17,6 +18,8 @@ COMMANDS = {
     "fit": "Start a run, or continue the one in --run_dir.",
     "prepare": "Turn your files into shards.",
     "synthesize": "Add missing speech with a TTS voice, and write a manifest.",
+    "check": "Verify shards and describe them.",
+    "plan": "Show a recipe's parameters, memory and data mix, with no weights loaded.",
     "speak": "Get one spoken reply.",
     "evaluate": "Score a model on held-out data.",
     "export": "Write a safetensors folder that loads without Lightning.",
@@ -28,7 +31,9 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser("voicegraft", description="Teach language models to speak.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    parsers = {name: commands.add_parser(name, help=job, description=job) for name, job in COMMANDS.items()}
+    parsers = {
+        name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in COMMANDS.items()
+    }
     if not arguments or arguments[0] not in COMMANDS:
         parser.parse_args(arguments[:1] or ["--help"])
     name = arguments[0]
@@ -46,10 +51,16 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
             return
         command.add_arguments(parsers[name])
         parsers[name].add_argument("--json", action="store_true", help="print the result as one JSON object")
-        options = parsers[name].parse_args(arguments[1:])
+        if getattr(command, "TAKES_A_RECIPE", False):
+            options, recipe = parsers[name].parse_known_args(arguments[1:])
+            options.recipe = recipe
+        else:
+            options = parsers[name].parse_args(arguments[1:])
         with contextlib.redirect_stdout(sys.stderr):
             result = command.run(options)
         print(json.dumps(result) if options.json else getattr(command, "describe", _describe)(result))
+        if result.get("problems"):
+            sys.exit(1)
     except VoicegraftError as error:
         say(f"voicegraft {name}: {error}")
         sys.exit(1)
@@ -60,8 +71,14 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
         sys.exit(130)
 
 
-def _describe(result: dict[str, object]) -> str:
-    width = max(map(len, result))
-    return "\n".join(
-        f"{key:<{width}}  {round(value, 4) if isinstance(value, float) else value}" for key, value in result.items()
-    )
+def _describe(result: dict[str, Any], indent: str = "") -> str:
+    width, lines = max(map(len, result), default=0), []
+    for key, value in result.items():
+        if isinstance(value, dict) and value:
+            lines += [indent + key, _describe(value, indent + "  ")]
+        elif isinstance(value, list) and value:
+            lines += [indent + key, *(f"{indent}  {item}" for item in value)]
+        else:
+            shown = "none" if value in (None, [], {}) else round(value, 4) if isinstance(value, float) else value
+            lines.append(f"{indent}{key:<{width}}  {shown}")
+    return "\n".join(lines)

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+import codecs
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,8 @@ import torch
 from voicegraft.backbones.drvoice_parts import PATTERNS
 from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
 from voicegraft.corpus.records import BadRow, Record
-from voicegraft.generation import ReplyOptions, Sampling, SpeechModel
+from voicegraft.generation import ReplyOptions, Sampling, SpeechModel, load_model
+from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
 
 
 def positive_integer(text: str) -> int:
@@ -25,10 +27,38 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", help=f"{', '.join(IMPORTERS)} or an importer's class path (default: recognised)")
     parser.add_argument("--task", choices=["tts", "asr", "echo"], help="what to make of lone utterances")
     parser.add_argument("--root", type=Path, metavar="DIR", help="where relative paths start (default: beside INPUT)")
+    parser.add_argument("--encoding", type=_encoding, default="utf-8", help="of text files (default: %(default)s)")
 
 
-def input_records(options: argparse.Namespace) -> Iterator[Record | BadRow]:
-    return read_records(options.inputs, options.format, ImportOptions(options.task, options.root))
+def _encoding(name: str) -> str:
+    try:
+        b"".decode(name)
+        return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+    except LookupError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def input_records(options: argparse.Namespace, **settings: bool) -> Iterator[Record | BadRow]:
+    how = ImportOptions(options.task, options.root, options.encoding, **settings)
+    return read_records(options.inputs, options.format, how)
+
+
+def add_codec_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
+    names = ", ".join(BUILT_IN_CODECS)
+    parser.add_argument("--codec", help=f"{purpose}: {names} or a class path, with arguments as in mimi:codebooks=8")
+
+
+def named_codec(text: str) -> Codec:
+    return Codec.from_option(text, "--codec", BUILT_IN_CODECS)
+
+
+def add_judge_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--judge", default="openai/whisper-base", help="a Whisper model (default: %(default)s)")
+    parser.add_argument("--language", default="en", help="of the speech (default: %(default)s)")
+
+
+def speaking_model(options: argparse.Namespace) -> SpeechModel:
+    return load_model(options.model, options.device, options.codec and named_codec(options.codec))
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +84,7 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speaker", help="one of the recipe's voices (default: the first)")
     parser.add_argument("--temperature", type=float, help="for speech; 0 is greedy (default: the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
+    add_codec_argument(parser, "the model's own codec, if its decoder needs setting up")
     add_device_argument(parser)
 
 

@@ -1,28 +1,59 @@
 """`voicegraft prepare`."""
 
 import argparse
+import os
 from dataclasses import asdict
 from typing import Any
 
-from voicegraft.cli.options import add_device_argument, add_input_arguments, input_records, positive_integer
-from voicegraft.corpus.preparation import prepare
+import torch
+
+from voicegraft.cli.options import (
+    add_codec_argument,
+    add_device_argument,
+    add_input_arguments,
+    input_records,
+    named_codec,
+    positive_integer,
+)
+from voicegraft.corpus.preparation import Preparation
 from voicegraft.corpus.shard_writer import DEFAULT_SHARD_SIZE
-from voicegraft.speech_codecs import codec_from_name
+
+# Of torchrun, and of srun. A batch script itself has SLURM_PROCID too, but no step.
+LAUNCHERS = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
-    parser.add_argument("--codec", default="mimi", help="mimi (the default), mimi:codebooks=8 or a class path")
+    add_codec_argument(parser, "for the replies (default: mimi)")
     parser.add_argument(
         "--audio_format", choices=["flac", "opus"], default="flac", help="for users' turns; opus is small and lossy"
     )
-    parser.add_argument("--shard_size", type=positive_integer, default=DEFAULT_SHARD_SIZE, help="dialogues a shard")
+    parser.add_argument("--shard_size", type=positive_integer, default=DEFAULT_SHARD_SIZE, help="rows a shard")
     parser.add_argument("--max_skipped", type=float, default=0.05, help="the share of bad rows to put up with")
+    for split in ("val", "test"):
+        parser.add_argument(f"--{split}_fraction", type=float, default=0.0, help=f"to hold out in DIR/{split}")
     add_device_argument(parser)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    codec = codec_from_name(options.codec)
-    codec.to(options.device)
-    records = input_records(options)
-    return asdict(prepare(records, options.out, codec, options.audio_format, options.shard_size, options.max_skipped))
+    launched = ([int(os.environ[name]) for name in names] for names in LAUNCHERS if os.environ.keys() >= set(names))
+    rank, ranks, local_rank = next(launched, (0, 1, 0))
+    codec, device = named_codec(options.codec or "mimi"), options.device
+    if device.type == "cuda" and ranks > 1:
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    if device.type != "cpu":
+        codec.to(device)
+    job = Preparation(
+        lambda: input_records(options, codec_is_named=bool(options.codec)),
+        [str(path.resolve()) for path in options.inputs],
+        options.out,
+        codec,
+        options.audio_format,
+        options.shard_size,
+        options.max_skipped,
+        options.val_fraction,
+        options.test_fraction,
+        rank,
+        ranks,
+    )
+    return asdict(job.run())

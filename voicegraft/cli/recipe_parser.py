@@ -46,7 +46,11 @@ def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None
         names = [default_recipe, *names]
     if not names and not any("help" in argument or argument == "-h" for argument in overrides):
         raise VoicegraftError("Give --config RECIPE_OR_FILE. `voicegraft recipes` lists the recipes.")
-    recipe = configs.merged(names, getattr(given, "stages", ()))
+    recipe = configs.merged(names)
+    if any(argument.partition("=")[0] == "--data.train" for argument in overrides):  # the named sources are gone
+        for stage in (recipe.get("stages") or {}).values():
+            stage.pop("weights", None)
+    recipe = configs.assigned(recipe, getattr(given, "stages", ()))
     if names and not recipe.get("run_dir"):
         recipe["run_dir"] = str(Path("runs", Path(names[0]).stem))
 

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from voicegraft.audio import read_audio
-from voicegraft.cli.options import add_reply_arguments, reply_options
+from voicegraft.cli.options import add_reply_arguments, reply_options, speaking_model
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.generation import load_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +29,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         user = Turn("user", content=options.text)
     else:
         raise VoicegraftError("--text is empty.")
-    model = load_model(options.model, options.device)
+    model = speaking_model(options)
     try:
         reply = model.conversation(reply_options(options, model)).reply(user)
     except UnusableSample as error:

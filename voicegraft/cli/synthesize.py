@@ -1,17 +1,40 @@
 """`voicegraft synthesize`."""
 
 import argparse
+import math
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from voicegraft.cli.options import add_input_arguments, input_records
+from voicegraft.audio import Audio
+from voicegraft.backbones import Backbone, backbone_for
+from voicegraft.cli.options import (
+    add_device_argument,
+    add_input_arguments,
+    add_judge_arguments,
+    input_records,
+    positive_integer,
+)
+from voicegraft.corpus.dialogue import Turn
+from voicegraft.corpus.records import BadField
 from voicegraft.corpus.synthesis import Synthesizer
 from voicegraft.corpus.tts import TextToSpeech
+from voicegraft.errors import UnusableSample
+from voicegraft.evaluation.judge import WhisperJudge
+
+ENGINES = {"piper": "voicegraft.corpus.tts.PiperTextToSpeech"}
+DECISIVE = ("engine", "voice", "user_voices", "max_wer", "judge", "language", "backbone", "system", "max_reply_tokens")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
-    parser.add_argument("--voice", default="en_US-ljspeech-medium", help="speaks the replies (default: %(default)s)")
+    parser.add_argument("--engine", default="piper", help="piper, or the class path of a TextToSpeech")
+    parser.add_argument(
+        "--voice",
+        nargs="?",
+        default="en_US-ljspeech-medium",
+        help="speaks the replies; name none to leave them as text",
+    )
     parser.add_argument(
         "--user_voices",
         nargs="*",
@@ -19,9 +42,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="VOICE",
         help="one is drawn for each dialogue's user; name none to leave users' turns as text",
     )
-    parser.add_argument("--engine", default="voicegraft.corpus.tts.PiperTextToSpeech", help="a TextToSpeech class path")
+    parser.add_argument(
+        "--max_wer", type=float, default=0.25, help="drop a dialogue if the judge mishears a turn more; inf keeps all"
+    )
+    add_judge_arguments(parser)
+    parser.add_argument("--backbone", help="writes the missing replies: a hub name, a folder, or CLASS_PATH:ARGUMENTS")
+    parser.add_argument("--system", help="an instruction for --backbone, such as to answer briefly; it is not saved")
+    parser.add_argument("--max_reply_tokens", type=positive_integer, default=256, help="longer replies are dropped")
+    add_device_argument(parser)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    engine = TextToSpeech.from_spec({"class_path": options.engine})
-    return asdict(Synthesizer(engine, options.voice, options.user_voices, options.out).run(input_records(options)))
+    synthesizer = Synthesizer(
+        TextToSpeech.from_option(options.engine, "--engine", ENGINES),
+        options.voice,
+        options.user_voices,
+        options.out,
+        repr([getattr(options, name) for name in DECISIVE]),
+        _vetting(options) if math.isfinite(options.max_wer) else None,
+        _reply_writer(options) if options.backbone else None,
+    )
+    return asdict(synthesizer.run(input_records(options, needs_replies=not options.backbone)))
+
+
+def _vetting(options: argparse.Namespace) -> Callable[[str, Audio], None]:
+    judge = WhisperJudge(options.judge, options.language, options.device)
+
+    def vet(text: str, audio: Audio) -> None:
+        heard = judge.transcribe(audio)
+        if (rate := judge.error_rate([(heard, text)])) and rate > options.max_wer:
+            raise BadField("content", f"{text!r} was heard as {heard!r}, a WER of {rate:.2f}")
+
+    return vet
+
+
+def _reply_writer(options: argparse.Namespace) -> Callable[[list[Turn]], str]:
+    name = options.backbone
+    backbone = Backbone.from_option(name, "--backbone", {}) if ":" in name else backbone_for(name)
+    backbone.model.to(options.device)
+
+    def write_reply(history: list[Turn]) -> str:
+        if options.system and history[0].role != "system":
+            history = [Turn("system", options.system), *history]
+        try:
+            used = sum(map(len, backbone.read(history if backbone.has_memory else history[-1:])))
+            if (limit := min(options.max_reply_tokens, backbone.max_positions - used)) < 1:
+                raise UnusableSample("the dialogue is longer than the backbone's context")
+            token_ids = backbone.reference_reply(history, limit)
+        except UnusableSample as error:
+            raise BadField("content", str(error)) from error
+        if len(token_ids) >= limit or not backbone.text(token_ids):
+            raise BadField("content", f"the backbone's reply is empty, or does not end within {limit} tokens")
+        return backbone.text(token_ids)
+
+    return write_reply

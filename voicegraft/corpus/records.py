@@ -1,9 +1,11 @@
 """A dialogue as users' files describe it: text, and references to audio that is not read yet."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from voicegraft.audio import Audio, read_audio
 from voicegraft.corpus.dialogue import Role
 from voicegraft.errors import VoicegraftError
 
@@ -16,11 +18,37 @@ class BadField(Exception):
 
 
 @dataclass(frozen=True)
+class AudioSource:
+    content: Path | bytes  # a file, or the bytes of one
+    start: float = 0.0
+    duration: float | None = None
+    channel: int | None = None
+    field: str = "audio"  # what the user's file calls it
+
+    def __repr__(self) -> str:
+        where = self.content.absolute() if isinstance(self.content, Path) else hashlib.sha256(self.content).hexdigest()
+        return f"AudioSource({where}, {self.start}, {self.duration}, {self.channel})"
+
+    @property
+    def whole_file(self) -> Path | None:
+        is_whole = not self.start and self.duration is None and self.channel is None
+        return self.content if is_whole and isinstance(self.content, Path) else None
+
+    def read(self) -> Audio:
+        try:
+            if self.start < 0 or (self.duration is not None and self.duration <= 0):
+                raise VoicegraftError(f"it cannot start at {self.start} s and last {self.duration} s")
+            return read_audio(self.content, self.start, self.duration, self.channel)
+        except VoicegraftError as error:
+            raise BadField(self.field, str(error)) from error
+
+
+@dataclass(frozen=True)
 class Message:
     role: Role
     content: str | None = None
     transcript: str | None = None
-    audio: Path | None = None
+    audio: AudioSource | None = None
     tokens: list[int] | Path | None = None
     speaker: str | None = None
 
@@ -29,18 +57,28 @@ class Message:
 class Record:
     id: str
     messages: tuple[Message, ...]
-    origin: str  # file and row
+    origin: str = ""  # file and row
 
-    def __post_init__(self) -> None:
+    def with_empty_replies(self) -> "Record":
+        """A reply with no text after each user turn that has none."""
+        messages = []
+        for message, following in zip(self.messages, [*self.messages[1:], None], strict=False):
+            messages.append(message)
+            if message.role == "user" and (following is None or following.role == "user"):
+                messages.append(Message("assistant"))
+        return replace(self, messages=tuple(messages))
+
+    def validate(self, needs_replies: bool = True) -> None:
         roles = [message.role for message in self.messages]
         spoken = roles[1:] if roles[:1] == ["system"] else roles
         if not spoken or spoken != ["user", "assistant"] * (len(spoken) // 2):
             raise BadField("role", f"expected an optional system turn, then user and assistant in turn; got {roles}")
         for message in self.messages:
+            has_speech = message.audio is not None or message.tokens is not None
             if message.role == "user":
                 if not (message.content or message.transcript or message.audio):
                     raise BadField("content", "a user turn needs content, a transcript or audio")
-            elif not message.content:
+            elif not message.content and (needs_replies or has_speech or message.role == "system"):
                 raise BadField("content", f"the {message.role} turn has no text")
             if message.role != "assistant" and message.tokens is not None:
                 raise BadField("tokens", "only an assistant turn has speech tokens")
@@ -57,7 +95,7 @@ class BadRow:
         return f"{self.origin}: {self.problem}"
 
 
-def utterance_messages(task: Task | None, text: str, audio: Path, speaker: str | None = None) -> tuple[Message, ...]:
+def utterance(task: Task | None, text: str, audio: AudioSource, speaker: str | None = None) -> tuple[Message, ...]:
     """One recorded sentence as a dialogue."""
     if task is None:
         raise VoicegraftError(

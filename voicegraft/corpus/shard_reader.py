@@ -143,4 +143,6 @@ def _read_catalogue(folder: Folder, retries: int) -> Catalogue:
     try:
         return Catalogue.parse(StoredFile(address, retries=retries).read(), address)
     except StorageError as error:
-        raise StorageError(f"{error} Name a folder that `voicegraft prepare` finished writing.") from error
+        raise StorageError(
+            f"{error} Name a folder that `voicegraft prepare` finished, or its train, val or test folder."
+        ) from error

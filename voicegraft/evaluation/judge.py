@@ -1,6 +1,9 @@
 """The recogniser that listens to replies."""
 
+from collections.abc import Iterable
+
 import torch
+from torchmetrics.functional.text import word_error_rate
 
 from voicegraft.audio import HEARING_RATE, Audio
 from voicegraft.backbones.whisper import WINDOW_SECONDS, WhisperBackbone
@@ -38,3 +41,10 @@ class WhisperJudge:
         """Whisper's own rules: case, punctuation and, in English, spelling and numbers."""
         tokenizer = self._whisper.processor.tokenizer
         return (tokenizer.normalize if self._whisper.language == "en" else tokenizer.basic_normalize)(text).strip()
+
+    def error_rate(self, pairs: Iterable[tuple[str | None, str]]) -> float | None:
+        """Word errors over words said, for pairs of what was heard (if anything was played) and what was said."""
+        texts = [(self.normalise(heard), self.normalise(said)) for heard, said in pairs if heard is not None]
+        if not any(said for _, said in texts):
+            return None
+        return float(word_error_rate([heard for heard, _ in texts], [said for _, said in texts]))

@@ -6,7 +6,6 @@ from functools import lru_cache
 from typing import Any, Literal
 
 import torch
-from torchmetrics.functional.text import word_error_rate
 
 from voicegraft.corpus.dialogue import Dialogue, Turn
 from voicegraft.errors import UnusableSample
@@ -77,20 +76,13 @@ class Scorer:
 
         return {
             "samples": len(results),
-            "speech_wer": self._error_rate((result.heard, result.text) for result in results),
-            "codec_floor_wer": self._error_rate((result.reference_heard, result.reference) for result in results),
+            "speech_wer": self._judge.error_rate((result.heard, result.text) for result in results),
+            "codec_floor_wer": self._judge.error_rate((result.reference_heard, result.reference) for result in results),
             "text_accuracy": _share(matches(result.text, result.reference) for result in results),
             "speech_accuracy": _share(matches(result.heard, result.reference) for result in results),
             "text_preserved": _share(result.text_preserved for result in results),
             "unfinished": _share(result.stop_reason != "end" for result in results),
         }
-
-    def _error_rate(self, pairs: Iterable[tuple[str | None, str]]) -> float | None:
-        normalise = self._judge.normalise
-        texts = [(normalise(heard), normalise(said)) for heard, said in pairs if heard is not None]
-        if not any(said for _, said in texts):
-            return None
-        return float(word_error_rate([heard for heard, _ in texts], [said for _, said in texts]))
 
 
 def _share(flags: Iterable[bool | None]) -> float | None:

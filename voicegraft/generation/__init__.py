@@ -11,6 +11,7 @@ from voicegraft.generation.base import Conversation, Reply, ReplyOptions, Speech
 from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.generation.sampling import Sampling
 from voicegraft.saved_models import SavedModel
+from voicegraft.speech_codecs import Codec
 
 __all__ = ["Conversation", "Reply", "ReplyOptions", "Sampling", "SpeechModel", "load_model"]
 
@@ -20,9 +21,11 @@ _METHODS: dict[str, type[SpeechModel]] = {
 }
 
 
-def load_model(path: str | Path, device: str | torch.device = "cpu") -> SpeechModel:
+def load_model(path: str | Path, device: str | torch.device = "cpu", codec: Codec | None = None) -> SpeechModel:
     """From a run folder, a checkpoint or an export."""
     saved = SavedModel.read(Path(path))
     if saved.card["method"] not in _METHODS:
         raise VoicegraftError(f"{path} holds a {saved.card['method']} model. Upgrade voicegraft.")
-    return _METHODS[saved.card["method"]].restore(saved.card, saved.weights, torch.device(device))
+    model = _METHODS[saved.card["method"]].restore(saved.card, saved.weights, torch.device(device))
+    model.given_codec = codec
+    return model

@@ -68,6 +68,7 @@ class SpeechModel(ABC):
     """A trained network with its frozen parts. `card` is the plain description that checkpoints and exports hold."""
 
     network: nn.Module
+    given_codec: Codec | None = None  # the user's set-up of the codec, for a decoder that needs one
 
     def __init__(self, card: dict[str, Any]) -> None:
         self.card = card
@@ -90,7 +91,7 @@ class SpeechModel(ABC):
 
     @cached_property
     def codec(self) -> Codec:
-        codec = self.codec_identity.load()
+        codec = self.codec_identity.load(self.given_codec)
         codec.to(self.device)
         return codec
 

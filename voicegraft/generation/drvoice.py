@@ -51,6 +51,7 @@ class DrVoiceConversation(Conversation):
         self.pattern = options.pattern  # if left open, the first turn settles it
         self._model, self._network, self._shape = model, model.network, model.network.shape
         self._chat, self._facts = model.parts.llm.chat, model.parts.facts
+        self._end_ids = self._facts.end_ids | {self._chat.end_id}
         self._cache = DynamicCache(config=model.network.llm.config)
         self._length = 0
         self._unfed: list[Tensor] = []  # embeddings that the LLM reads at its next step
@@ -104,8 +105,8 @@ class DrVoiceConversation(Conversation):
                 return text_ids, "context"
             state, logits = self._step()
             token = shape.added_id(AddedToken.SILENCE) if text_reason else self._choose_text(logits)
-            if not text_reason and (token in self._facts.end_ids or len(text_ids) == self.options.max_text_tokens):
-                text_reason = "end" if token in self._facts.end_ids else "text_length"
+            if not text_reason and (token in self._end_ids or len(text_ids) == self.options.max_text_tokens):
+                text_reason = "end" if token in self._end_ids else "text_length"
                 token = self._chat.end_id
                 if speaks:
                     speech.text_ended(len(text_ids))

@@ -58,6 +58,7 @@ class PrimeConversation(Conversation):
         self._model, self._backbone, self._network = model, model.backbone, model.network
         self._text = self._backbone.open_stream()
         self._audio = DecodeCache(model.device)
+        self._clips = 0
         self._unfed = Passage()  # the end of the last reply, which the backbone reads with the next prompt
 
     @torch.no_grad()
@@ -88,13 +89,15 @@ class PrimeConversation(Conversation):
     def _begin_turn(self, user: Turn) -> Passage:
         if not self._backbone.has_memory:
             self._text, self._unfed = self._backbone.open_stream(), Passage()
-        passage = Passage.join([self._unfed, self._backbone.prompt(user, self.options.system, not self._unfed)])
+        prompt = self._backbone.prompt(user, self.options.system, not self._unfed, self._clips)
+        passage = Passage.join([self._unfed, prompt])
         if self._text.length + len(passage) >= self._backbone.max_positions:
             raise UnusableSample(
                 f"the conversation has outgrown the model's {self._backbone.max_positions} positions; start a new one"
             )
         if self._network.shape.audio_reset or not self._backbone.has_memory:
             self._audio = DecodeCache(self._model.device)
+        self._clips += len(prompt.clips)
         return passage
 
     def _text_step(self, passage: Passage) -> tuple[Tensor, Tensor]:

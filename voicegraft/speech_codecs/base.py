@@ -1,18 +1,16 @@
 """What every codec provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import yaml
 from torch import Tensor
 
 from voicegraft.audio import Audio
 from voicegraft.component import Component
 from voicegraft.errors import VoicegraftError
-
-BUILT_IN_CODECS = {"mimi": "voicegraft.speech_codecs.MimiCodec"}
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,10 @@ class CodecIdentity:
                 f"{theirs} uses the codec {other}, but {ours} uses {self}. Their tokens are not interchangeable."
             )
 
-    def load(self) -> "Codec":
-        codec = Codec.from_spec(self.spec)
-        self.require_same(codec.identity, "the model", "this machine")
+    def load(self, given: "Codec | None" = None) -> "Codec":
+        """The codec that was recorded, or the user's own set-up of the same one."""
+        codec = given or Codec.from_spec(self.spec)
+        self.require_same(codec.identity, "the model", "--codec" if given else "This machine")
         return codec
 
 
@@ -66,21 +65,23 @@ class Codec(Component, ABC):
     def to(self, device: torch.device) -> None:
         """Move the weights, if there are any."""
 
+    @property
+    def decoder_problem(self) -> str | None:
+        """Why tokens cannot be turned back into sound, if they cannot. Training does not need them to be."""
+        return None
+
+    def encode_batch(self, audios: Sequence[Audio]) -> list[Tensor]:
+        """Override it to be quicker. The codes must be those of `encode_frames`."""
+        return [self.encode_frames(audio) for audio in audios]
+
+    def encode_many(self, audios: Sequence[Audio]) -> list[Tensor]:
+        return [(codes.cpu() + self._offsets()).flatten() for codes in self.encode_batch(audios)]
+
     def encode(self, audio: Audio) -> Tensor:
-        return (self.encode_frames(audio).cpu() + self._offsets()).flatten()
+        return self.encode_many([audio])[0]
 
     def decode(self, tokens: Tensor) -> Audio:
         return self.decode_frames(tokens.cpu().view(-1, self.identity.codebooks) - self._offsets())
 
     def _offsets(self) -> Tensor:
         return torch.arange(self.identity.codebooks) * self.identity.codebook_size
-
-
-def codec_from_name(description: str) -> Codec:
-    """`mimi`, a class path, or either with arguments: `mimi:codebooks=8,name=./weights`."""
-    name, _, arguments = description.partition(":")
-    if "." not in name and name not in BUILT_IN_CODECS:
-        raise VoicegraftError(f"--codec {name}: choose {', '.join(BUILT_IN_CODECS)} or give a class path.")
-    pairs = [argument.partition("=") for argument in arguments.split(",") if argument]
-    init_args = {key: yaml.safe_load(value) for key, _, value in pairs}
-    return Codec.from_spec({"class_path": BUILT_IN_CODECS.get(name, name), "init_args": init_args})

@@ -64,7 +64,9 @@ class Job:
         assert self.settings.run_dir
         self.folder = RunFolder(Path(self.settings.run_dir))
         self.step = 0
-        self._prepare_parts()
+        self.module.build(self.data.codec)
+        self.check()
+        self.data.plan_stream(self.module.layout, self.stages, self.seed)
         trainer = self._new_trainer()
         if trainer.is_global_zero:
             self.folder.acquire()
@@ -81,14 +83,12 @@ class Job:
                 worker.kill()
             self.folder.release()
 
-    def _prepare_parts(self) -> None:
+    def check(self) -> None:
         if not self.stages:
             raise VoicegraftError("The recipe has no stages.")
         for name, stage in self.stages.items():
             stage.validate(name)
-        self.module.build(self.data.codec)
         self.module.check_recipe(self.data, self.stages)
-        self.data.plan_stream(self.module.layout, self.stages, self.seed)
 
     def _new_trainer(self) -> Trainer:
         options, settings = self.trainer_options, self.settings
@@ -133,7 +133,7 @@ class Job:
     def _fresh_schedule(self) -> Schedule:
         if source := self.settings.init_from:
             self.module.adopt(SavedModel.read(Path(source)), f"--init_from {source}")
-        return self._schedule({})
+        return self.schedule({})
 
     def _continued_schedule(self, checkpoint: dict[str, Any]) -> Schedule:
         saved, self.step = checkpoint[CHECKPOINT_KEY], checkpoint["global_step"]
@@ -148,13 +148,13 @@ class Job:
 
         passes = {name: stage["passes"] for name, stage in saved["recipe"]["stages"].items()}
         resolved = {n: saved["stage_steps"][n] for n, stage in self.stages.items() if stage.passes == passes.get(n, 0)}
-        schedule, earlier = self._schedule(resolved), _schedule_of(saved["stage_steps"])
+        schedule, earlier = self.schedule(resolved), _schedule_of(saved["stage_steps"])
         current = earlier.index_at(self.step - 1)
         if schedule.starts[current] + schedule.lengths[current] < self.step:
             refuse_changes([f"stages.{schedule.names[current]}.steps, which would end before step {self.step}"])
         return schedule
 
-    def _schedule(self, resolved: dict[str, int]) -> Schedule:
+    def schedule(self, resolved: dict[str, int]) -> Schedule:
         lengths = [
             stage.steps or resolved.get(name) or self.data.steps_for_passes(stage.passes or 0, number)
             for number, (name, stage) in enumerate(self.stages.items())

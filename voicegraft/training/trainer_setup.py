@@ -51,7 +51,8 @@ def new_trainer(options: dict[str, Any], logger: Logger, parameters: int, timeou
     try:
         strategy, precision = _strategy(options, parameters, timeout)
         plugins = [*as_list(options["plugins"]), precision]
-        trainer = Trainer(**options | {"strategy": strategy, "plugins": plugins, "precision": None})
+        options |= {"strategy": strategy, "plugins": plugins, "precision": None}
+        trainer = Trainer(**options)
     except (MisconfigurationException, ValueError, RuntimeError) as error:
         raise VoicegraftError(f"trainer: {error}") from error
     # Lightning's handlers exit without saving, or deadlock when one rank is signalled. `StopControl` has its own.

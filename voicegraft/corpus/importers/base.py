@@ -1,29 +1,67 @@
 """What every importer provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from voicegraft.component import Component
-from voicegraft.corpus.records import BadRow, Record, Task
+from voicegraft.corpus.importers import fields
+from voicegraft.corpus.importers.rows import Row, read_rows
+from voicegraft.corpus.records import AudioSource, BadField, BadRow, Record, Task
 from voicegraft.errors import VoicegraftError
 
-MAX_LINE_CHARACTERS = 16_000_000
+ROWS_TO_RECOGNISE = 5
 
 
 @dataclass(frozen=True)
 class ImportOptions:
     task: Task | None = None
     root: Path | None = None
+    encoding: str = "utf-8-sig"
+    needs_replies: bool = True  # False when a model is to write them
+    codec_is_named: bool = True
 
-    def locate(self, listed_in: Path, name: str) -> Path:
-        """A file that `listed_in` names. Windows tools write backslashes."""
-        return (self.root or listed_in.parent) / name.replace("\\", "/")
+
+@dataclass(frozen=True)
+class Place:
+    """The file that a row is in, which its relative paths depend on."""
+
+    path: Path
+    options: ImportOptions
+
+    def locate(self, name: str) -> Path:
+        return (self.options.root or self.path.parent) / name.replace("\\", "/")  # Windows tools write backslashes
+
+    def audio(self, row: Row, name: str) -> AudioSource | None:
+        """A path, a whole file's bytes, or Parquet's pair of both."""
+        value = row.get(name)
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, bytes):
+            return AudioSource(value, field=name)
+        if value is not None and not isinstance(value, str):
+            raise BadField(name, f"expected a path, got {type(value).__name__}")
+        return AudioSource(self.locate(value.strip()), field=name) if value and value.strip() else None
+
+    def required_audio(self, row: Row, name: str) -> AudioSource:
+        if audio := self.audio(row, name):
+            return audio
+        raise BadField(name, "it is missing or empty")
+
+    def tokens(self, row: Row, name: str, foreign: bool = False) -> list[int] | Path | None:
+        value = fields.tokens(row, name)
+        if value is not None and foreign and not self.options.codec_is_named:
+            raise VoicegraftError(
+                f"{self.path} does not say which codec made its {name}. Give --codec, such as cosyvoice2."
+            )
+        return self.locate(value) if isinstance(value, str) else value
 
 
 class Importer(Component, ABC):
-    def recognises(self, path: Path) -> bool:
+    def recognises(self, path: Path, options: ImportOptions) -> bool:
         return False
 
     @abstractmethod
@@ -31,16 +69,49 @@ class Importer(Component, ABC):
         """Stream the dialogues of a file or folder, in a fixed order."""
 
 
-def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines of a UTF-8 file that are not blank, stripped."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), start=1):
-                if len(line) == MAX_LINE_CHARACTERS:
-                    raise VoicegraftError(f"{path}, line {number} is over {MAX_LINE_CHARACTERS:,} characters long.")
-                if line.strip():
-                    yield number, line.strip()
-    except UnicodeDecodeError as error:
-        raise VoicegraftError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except OSError as error:
-        raise VoicegraftError(f"Cannot read {path}: {error.strerror}.") from error
+class RowImporter(Importer):
+    """For formats that are rows of named fields, in JSON, JSON Lines, CSV, TSV or Parquet."""
+
+    quoted = True  # whether a table's quotes are syntax, as in CSV
+
+    @abstractmethod
+    def claims(self, names: Set[str]) -> bool:
+        """Whether a row or header with these fields is of this format."""
+
+    @abstractmethod
+    def convert(self, row: Row, place: Place) -> list[Record]:
+        """Raises `BadField`. A record with an empty id gets one from its file and row."""
+
+    def recognises(self, path: Path, options: ImportOptions) -> bool:
+        verdicts = []
+
+        def judge(names: Set[str]) -> bool:  # a table's header counts, even with no good row below it
+            verdicts.append(self.claims(names))
+            return verdicts[-1]
+
+        for file in _files(path)[:1]:
+            for _, row in islice(read_rows(file, options.encoding, judge, self.quoted), ROWS_TO_RECOGNISE):
+                judge(row.keys() if isinstance(row, dict) else set())
+        return any(verdicts)
+
+    def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
+        if not (files := _files(path)):
+            raise VoicegraftError(f"{path} is a folder with no Parquet files. Name the files to read.")
+        for file in files:
+            for number, (where, row) in enumerate(self._rows(file, options), start=1):
+                yield from self.records(row, Place(file, options), f"{file}, {where}", f"{file.stem}-{number}")
+
+    def records(self, row: Row | str, place: Place, origin: str, default_id: str) -> list[Any]:
+        if isinstance(row, str):
+            return [BadRow(origin, row)]
+        try:
+            return [replace(record, id=record.id or default_id, origin=origin) for record in self.convert(row, place)]
+        except BadField as error:
+            return [BadRow(origin, str(error))]
+
+    def _rows(self, file: Path, options: ImportOptions) -> Iterator[tuple[str, Row | str]]:
+        return read_rows(file, options.encoding, self.claims, self.quoted)
+
+
+def _files(path: Path) -> list[Path]:
+    return sorted(path.rglob("*.parquet")) if path.is_dir() else [path]

@@ -1,0 +1,87 @@
+"""Mimi with its real weights; DAC, EnCodec and S3 with small random ones."""
+
+from itertools import islice
+
+import pytest
+import s3tokenizer.model_v2
+import torch
+import transformers
+
+from tests.support import tone
+from voicegraft.audio import Audio
+from voicegraft.corpus.shard_reader import ShardSet
+from voicegraft.errors import VoicegraftError
+from voicegraft.speech_codecs import CosyVoiceCodec, DacCodec, EncodecCodec, MimiCodec, pretrained_codec
+
+
+def clips():
+    spoken = [dialogue.turns[0].clip.audio for dialogue in islice(ShardSet.open("packaged:test"), 3)]
+    return [*spoken, Audio(spoken[0].samples[:9001], 22050), tone(0.01)]
+
+
+def random_dac(folder):
+    sizes = {
+        "encoder_hidden_size": 4,
+        "decoder_hidden_size": 16,
+        "n_codebooks": 3,
+        "codebook_size": 32,
+        "codebook_dim": 4,
+    }
+    transformers.DacModel(transformers.DacConfig(downsampling_ratios=[2, 4, 4, 8], **sizes)).save_pretrained(folder)
+    return DacCodec(2, str(folder))
+
+
+def random_encodec(folder):
+    model = transformers.EncodecModel(transformers.EncodecConfig(hidden_size=8, num_filters=2, codebook_size=1024))
+    for name, weight in model.named_parameters():
+        weight.data *= "bias" not in name  # or they would drown the sound
+    scale = model.encoder(clips()[0].samples[None, None]).std().item()
+    for layer in model.quantizer.layers:  # they start as zeros, which would give one code for everything
+        layer.codebook.embed.normal_(std=scale)
+    model.save_pretrained(folder)
+    return EncodecCodec(3, str(folder))
+
+
+def random_s3(folder):
+    codec, config = (
+        CosyVoiceCodec(),
+        s3tokenizer.model_v2.ModelConfig(n_audio_state=128, n_audio_head=2, n_audio_layer=1),
+    )
+    codec.tokenizer = s3tokenizer.model_v2.S3TokenizerV2("speech_tokenizer_v2_25hz", config).eval()
+    for weight in codec.tokenizer.parameters():
+        weight.data *= 3
+    return codec
+
+
+@pytest.mark.parametrize("make", [lambda _: MimiCodec(), random_dac, random_encodec, random_s3])
+def test_a_batch_gives_the_tokens_of_one_clip_at_a_time(tmp_path, make):
+    torch.manual_seed(0)
+    codec, audios = make(tmp_path), clips()
+    identity, together = codec.identity, codec.encode_many(audios)
+    assert [tokens.tolist() for tokens in together] == [codec.encode(audio).tolist() for audio in audios]
+    tokens = together[0]
+    assert len(tokens) / identity.token_rate == pytest.approx(audios[0].seconds, abs=1 / identity.frame_rate)
+    assert (tokens // identity.codebook_size).tolist() == [*range(identity.codebooks)] * (
+        len(tokens) // identity.codebooks
+    )
+    assert len(tokens.unique()) > 2 * identity.codebooks
+    if not codec.decoder_problem:
+        assert identity.load().decode(tokens).seconds == pytest.approx(audios[0].seconds, abs=0.1)
+
+
+def test_mimi_gives_the_models_own_codes_and_a_long_clip_loses_no_frame(monkeypatch):
+    codec = MimiCodec(2)
+    samples = torch.cat([audio.at_rate(24000) for audio in clips()[:2]])[: 60 * 1920]
+    own = codec.model.encode(samples[None, None], num_quantizers=2).audio_codes[0].T
+    assert torch.equal(codec.encode_frames(Audio(samples, 24000)), own)
+    monkeypatch.setattr(pretrained_codec, "WINDOW_SECONDS", 2)  # its 10 s of context reach back to the start
+    assert torch.equal(codec.encode_frames(Audio(samples, 24000)), own)
+    assert codec.identity.revision == ShardSet.open("packaged:test").codec.revision
+
+
+def test_s3_versions_are_told_apart_and_no_program_travels_with_the_tokens():
+    codec = CosyVoiceCodec(2, repository="r", model_dir="m", voice="v.wav", python="/bin/anything")
+    assert codec.identity == CosyVoiceCodec().identity != CosyVoiceCodec(3).identity
+    assert codec.identity.spec["init_args"] == {"version": 2}
+    with pytest.raises(VoicegraftError, match="decoder is not set up"):
+        codec.identity.load().decode(torch.tensor([1, 2]))

@@ -1,0 +1,162 @@
+"""Speech LLMs, through their native transformers classes, processors and chat templates."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from voicegraft.audio import HEARING_RATE
+from voicegraft.backbones.causal_lm import CausalLMBackbone
+from voicegraft.backbones.chat_format import SPEECH, AudioChatFormat
+from voicegraft.backbones.passage import Grid, Modality, Passage
+from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.pretrained import load_pretrained, load_weights, require_complete
+
+SHORTEST_CLIP_SECONDS = 0.15
+
+
+class _Merged(Exception):
+    """Ends a forward pass once speech and text are one sequence of embeddings."""
+
+
+@contextmanager
+def _needing_the_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise VoicegraftError(f'{name} needs an extra. Install it with: pip install ".[backbones]"') from error
+
+
+class AudioLMBackbone(CausalLMBackbone):
+    """The model itself turns each clip into embeddings; from there on it is a causal LM like any other."""
+
+    model_class: str
+    processor_class: str
+    template_takes_lists = True  # of {"type": "audio"} and {"type": "text"} items, rather than one string
+
+    def __init__(
+        self,
+        name: str,
+        revision: str | None = None,
+        dtype: Literal["float32", "bfloat16"] = "float32",
+        chat_template: str | None = None,
+    ) -> None:
+        super().__init__(name, revision, dtype, chat_template)
+        self._speech_positions = lru_cache(maxsize=4096)(self._count_positions)
+
+    def load(self) -> nn.Module:
+        import transformers
+
+        # Left to find the adapter itself, transformers would report the missing weights of that alone.
+        loader, elsewhere = getattr(transformers, self.model_class), {"subfolder": "no-adapter"}
+        model = load_weights(loader, self.name, self.revision, getattr(torch, self.dtype), adapter_kwargs=elsewhere)
+        if (folder := self.adapter_folder(model.config)) is not None and model.device.type != "meta":
+            location = {"subfolder": folder} | ({"revision": self.revision} if self.revision else {})
+            try:
+                with _needing_the_extra(self.name):
+                    report = model.load_adapter(self.name, adapter_name="speech", adapter_kwargs=location)
+            except (OSError, ValueError) as error:
+                raise VoicegraftError(f"Cannot load the speech adapter in {self.name}/{folder}: {error}") from error
+            require_complete(f"The speech adapter of {self.name}", report.missing_keys)
+            model.set_adapter("speech")
+        return model
+
+    def adapter_folder(self, config: Any) -> str | None:
+        """Where in the model's folder its speech LoRA is, if it has one."""
+        return None
+
+    @cached_property
+    def processor(self) -> Any:
+        import transformers
+
+        with _needing_the_extra(self.name):
+            return load_pretrained(getattr(transformers, self.processor_class), self.name, self.revision)
+
+    @cached_property
+    def chat(self) -> AudioChatFormat:
+        template = self.chat_template or self.processor.chat_template
+        return AudioChatFormat(
+            self.processor.tokenizer, template, self.processor.audio_token, self.template_takes_lists
+        )
+
+    @property
+    def audio_id(self) -> int:
+        return self.processor.tokenizer.convert_tokens_to_ids(self.processor.audio_token)
+
+    @property
+    def longest_clip_seconds(self) -> float:
+        """Past this the processor would cut the speech."""
+        return float("inf")
+
+    def require_hearable(self, clip: Clip) -> None:
+        if clip.seconds > self.longest_clip_seconds:
+            raise UnusableSample(f"the backbone hears at most {self.longest_clip_seconds} s, and a user turn is longer")
+        if clip.seconds < SHORTEST_CLIP_SECONDS:
+            raise UnusableSample(f"a user turn's audio is shorter than {SHORTEST_CLIP_SECONDS} s")
+
+    def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
+        if user.clip is None:
+            return super().prompt(user, system, opens)
+        self.require_hearable(user.clip)
+        before, after = self.chat.around_speech(user.content or "", system, opens, clips_before)
+        positions = self._speech_positions(round(user.clip.seconds * HEARING_RATE))
+        return Passage.around_speech(before, [self.audio_id] * positions, after, user.clip)
+
+    def _count_positions(self, samples: int) -> int:
+        token_ids = self._processed(self.chat.audio_token, [torch.zeros(samples)])["input_ids"]
+        return int((token_ids == self.audio_id).sum())
+
+    def _processed(self, text: str, waveforms: list[Tensor]) -> dict[str, Tensor]:
+        audio = (
+            {"audio": [waveform.numpy() for waveform in waveforms], "sampling_rate": HEARING_RATE} if waveforms else {}
+        )
+        with torch.autocast("cpu", enabled=False):
+            return dict(self.processor(text=[text], **audio, add_special_tokens=False, return_tensors="pt"))
+
+    def native_inputs(self, history: Sequence[Turn]) -> dict[str, Tensor]:
+        """A whole conversation as the processor itself gives it to the model."""
+        turns = [(turn.role, SPEECH + (turn.content or "") if turn.clip else turn.as_text or "") for turn in history]
+        text = self.chat.render(turns).replace(SPEECH, self.chat.audio_token)
+        return self._processed(text, [turn.clip.audio.samples for turn in history if turn.clip])
+
+    def _on_device(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        dtype = self.model.dtype
+        return {key: each.to(self.device, dtype if each.is_floating_point() else None) for key, each in inputs.items()}
+
+    def watch_merge(self, observer: Callable[[Tensor], None]) -> Any:
+        """Hooks the place where the merged embeddings can be seen."""
+        decoder = self.model.get_decoder()
+        return decoder.register_forward_pre_hook(
+            lambda _, __, named: observer(named["inputs_embeds"]), with_kwargs=True
+        )
+
+    @torch.no_grad()
+    def hear(self, clip: Clip) -> Tensor:
+        """[positions, width]"""
+        inputs, merged = self._on_device(self.native_inputs([Turn("user", clip=clip)])), []
+
+        def keep(embeddings: Tensor) -> None:
+            merged.append(embeddings)
+            raise _Merged
+
+        with self.watch_merge(keep), suppress(_Merged):
+            self.model(**inputs, use_cache=False)
+        return merged[0][inputs["input_ids"] == self.audio_id]
+
+    def speech_mean(self, clip: Clip) -> Tensor:
+        return self.hear(clip).float().mean(dim=0)
+
+    def inputs(self, grid: Grid) -> dict[str, Tensor]:
+        is_speech = grid.modality == Modality.USER_SPEECH
+        embeddings = self.embed(grid.token_ids.masked_fill(is_speech, 0))  # the placeholder may have no embedding
+        if grid.clips:
+            embeddings[is_speech.to(self.device)] = torch.cat(list(map(self.hear, grid.clips))).to(embeddings.dtype)
+        return {"inputs_embeds": embeddings}
+
+    @torch.no_grad()
+    def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
+        return self._generate(self._on_device(self.native_inputs(history)), max_tokens)

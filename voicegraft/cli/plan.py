@@ -1,0 +1,24 @@
+"""`voicegraft plan`."""
+
+import argparse
+from typing import Any
+
+from voicegraft.cli.options import positive_integer
+from voicegraft.cli.recipe_parser import parse_job
+from voicegraft.pretrained import without_weights
+from voicegraft.training.planning import plan
+
+TAKES_A_RECIPE = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ranks", type=positive_integer, help="devices in all (default: the recipe's, or 1)")
+    parser.epilog = "Give --config RECIPE, and any other options of `fit`."
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    job = parse_job("plan", options.recipe)
+    devices = job.trainer_options["devices"]
+    count = len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdecimal() else 1
+    with without_weights():
+        return plan(job, options.ranks or count * job.trainer_options["num_nodes"])

@@ -1,0 +1,72 @@
+"""Typed values out of a row. Text stays as typed, apart from outer spaces and Unicode's canonical form."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any
+
+from voicegraft.corpus.records import BadField
+
+
+def text(row: Mapping[str, Any], name: str) -> str | None:
+    value = row.get(name)
+    if value is None:
+        return None
+    if type(value) not in (str, int):
+        raise BadField(name, f"expected text, got {type(value).__name__}")
+    if re.search("[\ud800-\udfff]", str(value)):
+        raise BadField(name, "it holds half of a surrogate pair")
+    return unicodedata.normalize("NFC", str(value).replace("\0", "")).strip() or None
+
+
+def required_text(row: Mapping[str, Any], name: str) -> str:
+    if value := text(row, name):
+        return value
+    raise BadField(name, "it is missing or empty")
+
+
+def seconds(row: Mapping[str, Any], name: str) -> float | None:
+    value = row.get(name)
+    if value is None or value == "":
+        return None
+    try:
+        if math.isfinite(number := float(value)):
+            return number
+    except (TypeError, ValueError):
+        pass
+    raise BadField(name, f"expected seconds such as 1.5, got {value!r}")
+
+
+def tokens(row: Mapping[str, Any], name: str) -> list[int] | str | None:
+    """A list, the same typed into a cell, or the path of a .npy file."""
+    value = row.get(name)
+    if isinstance(value, str):
+        if re.fullmatch(r"[\[\]\d\s,;]*", value):
+            return [int(token[:20]) for token in re.findall(r"\d+", value)] or None
+        return value.strip()
+    if value is not None and not isinstance(value, list):
+        raise BadField(name, "expected a list of integers or the path of a .npy file")
+    return value
+
+
+def objects(row: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
+    value = row.get(name)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise BadField(name, "expected a list of objects")
+    return value
+
+
+def refuse_misspellings(names: Collection[str], known: tuple[str, ...]) -> None:
+    """Other fields are the user's own, but a misspelt `audio` would silently lose the speech."""
+    for name in names:
+        if name not in known and (meant := _closest(name, known)) and meant not in names:
+            raise BadField(name, f"did you mean {meant!r}? If not, rename or remove it")
+
+
+@lru_cache(maxsize=256)
+def _closest(name: str, known: tuple[str, ...]) -> str | None:
+    close = [each for each in get_close_matches(name.lower(), known, cutoff=0.79) if len(each) > 2]
+    return next(iter(close), None)

@@ -1,0 +1,163 @@
+"""Rows of named fields, streamed from JSON, JSON Lines, Parquet and tables as people save them."""
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+import pyarrow
+import pyarrow.parquet
+
+from voicegraft.errors import VoicegraftError
+
+Row = dict[str, Any]
+Located = tuple[str, Row | str]  # where, and the row or what is wrong with it
+MAX_LINE_CHARACTERS = 16_000_000
+MAX_LINES_ABOVE_HEADER = 50
+MAX_LINES_IN_A_ROW = 1000
+csv.field_size_limit(MAX_LINE_CHARACTERS)
+
+
+def field_name(typed: str) -> str:
+    return re.sub(r"[\s_-]+", "_", typed.strip().lower())
+
+
+def read_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool], quoted: bool) -> Iterator[Located]:
+    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    if kind == ".parquet":
+        return _parquet_rows(path)
+    if kind in (".json", ".jsonl", ".ndjson"):
+        return _json_rows(path, encoding)
+    if kind in (".csv", ".tsv", ".txt", ".tab"):
+        return _table_rows(path, encoding, is_header, quoted)
+    return iter([("as a whole", "its name ends in none of .json, .jsonl, .csv, .tsv and .parquet")])
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding=encoding) as file:
+            yield file
+    except UnicodeError as error:
+        raise VoicegraftError(
+            f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or give --encoding, such as cp1252 "
+            "(Excel's plain CSV in western Europe and America) or utf-16 (its Unicode Text)."
+        ) from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise VoicegraftError(f"Cannot read {path}: {error}.") from error
+
+
+def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), start=1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise VoicegraftError(f"{path}, line {number} is over {MAX_LINE_CHARACTERS:,} characters long.")
+            yield number, line
+
+
+def _named(value: Any) -> Row | str:
+    if not isinstance(value, dict):
+        return "expected an object with named fields"
+    row = {field_name(name): item for name, item in value.items()}
+    return row if len(row) == len(value) else "two of its fields have the same name"
+
+
+def _parquet_rows(path: Path) -> Iterator[Located]:
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(batch_size=32) for row in batch.to_pylist())
+            for number, row in enumerate(rows, start=1):
+                yield f"row {number}", _named(row)
+    except (pyarrow.ArrowException, OSError) as error:
+        raise VoicegraftError(f"{path} is not a whole Parquet file: {error}") from error
+
+
+def _json_rows(path: Path, encoding: str) -> Iterator[Located]:
+    with open_text(path, encoding) as file:
+        head = file.read(4096)
+        is_array = head.lstrip().startswith("[")
+        if is_array or re.match(r"\s*\{\s*\n", head):  # one array, or objects that are spread over many lines
+            chunks = (chunk.encode() for chunk in chain([head], iter(lambda: file.read(1 << 16), "")))
+            number = 0
+            try:
+                values = ijson.items(
+                    ijson.from_iter(chunks), "item" if is_array else "", multiple_values=True, use_float=True
+                )
+                for number, value in enumerate(values, start=1):
+                    yield f"item {number}", _named(value)
+            except ijson.JSONError as error:
+                reason = str(error).splitlines()[0]
+                raise VoicegraftError(f"{path} is not valid JSON after item {number}: {reason}") from error
+            return
+    for number, line in numbered_lines(path, encoding):
+        if line.strip():
+            try:
+                yield f"line {number}", _named(json.loads(line))
+            except (ValueError, RecursionError) as error:
+                yield f"line {number}", f"not one JSON object ({getattr(error, 'msg', error)})"
+
+
+def _table_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool], quoted: bool) -> Iterator[Located]:
+    lines = numbered_lines(path, encoding)
+    for _, line in islice(lines, MAX_LINES_ABOVE_HEADER):
+        readings = [([field_name(cell) for cell in _cells([line], mark)], mark) for mark in ",;\t"]
+        if fitting := [(names, mark) for names, mark in readings if is_header(set(names))]:
+            header, separator = max(fitting, key=lambda reading: len(reading[0]))
+            break
+    else:
+        yield "header", f"none of its first {MAX_LINES_ABOVE_HEADER} lines has the column names of this format"
+        return
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise VoicegraftError(f"{path} has two columns named {repeated[0]!r}. Rename or remove one.")
+    named = max(place for place, name in enumerate(header) if name) + 1
+    for number, cells in _table_records(lines, separator, quoted, len(header)):
+        if isinstance(cells, str):
+            yield f"line {number}", cells
+        elif any(cell.strip() for cell in cells[named:]):
+            yield f"line {number}", f"it has more cells than the header's {named}; quote texts that hold {separator!r}"
+        elif any(cell.strip() for cell in cells) and [field_name(cell) for cell in cells] != header:
+            yield f"line {number}", dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+
+
+def _cells(lines: Any, separator: str, strict: bool = False) -> list[str]:
+    return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), [])
+
+
+def _table_records(
+    lines: Iterator[tuple[int, str]], separator: str, quoted: bool, width: int
+) -> Iterator[tuple[int, list[str] | str]]:
+    """A stray quote spoils its own line at most: the lines that it would swallow are read again."""
+    ahead: deque[tuple[int, str]] = deque()
+
+    def from_here(taken: list[tuple[int, str]]) -> Iterator[str]:
+        yield taken[0][1]
+        while len(taken) < MAX_LINES_IN_A_ROW and (item := ahead.popleft() if ahead else next(lines, None)):
+            taken.append(item)
+            yield item[1]
+
+    while first := ahead.popleft() if ahead else next(lines, None):
+        number, line = first
+        bare, taken = line.rstrip("\n").split(separator), [first]
+        if not quoted or '"' not in line:
+            yield number, bare
+            continue
+        try:
+            cells = _cells(from_here(taken), separator, strict=True)
+            # Lines that each have all their cells are rows with bare quotes, not one row with line breaks.
+            if len(taken) > 1 and all(each.count(separator) == width - 1 for _, each in taken):
+                raise csv.Error
+            yield number, cells
+        except csv.Error:
+            ahead.extendleft(reversed(taken[1:]))
+            # Programs write TSV without quoting, so there a quote may be text. In CSV it is a mistake.
+            is_text = separator == "\t" and len(bare) == width
+            yield number, bare if is_text else "a quote is not closed, or something follows a closing quote"

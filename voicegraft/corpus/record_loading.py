@@ -1,0 +1,81 @@
+"""Records to dialogues: read the audio, and encode the replies in batches."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from voicegraft.audio import Audio, AudioFormat
+from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
+from voicegraft.corpus.records import BadField, BadRow, Message, Record
+from voicegraft.speech_codecs import Codec, CodecIdentity
+
+PENDING_SECONDS, PENDING_RECORDS = 600, 64
+REMEMBERED_REPLIES = 256  # many rows may share one recording
+
+
+class RecordLoader:
+    """Takes records one at a time and gives their dialogues back in order, some at a time."""
+
+    def __init__(self, codec: Codec, audio_format: AudioFormat) -> None:
+        self._codec, self._audio_format = codec, audio_format
+        self._pending: list[tuple[Record, list[Turn]]] = []
+        self._waiting: dict[str, Audio] = {}
+        self._encoded: OrderedDict[str, Tensor] = OrderedDict()
+
+    def add(self, record: Record) -> BadRow | None:
+        try:
+            self._pending.append((record, [self._turn(message) for message in record.messages]))
+        except BadField as error:
+            return BadRow(record.origin, str(error))
+        return None
+
+    @property
+    def is_full(self) -> bool:
+        seconds = sum(audio.seconds for audio in self._waiting.values())
+        return len(self._pending) >= PENDING_RECORDS or seconds >= PENDING_SECONDS
+
+    def flush(self) -> Iterator[Dialogue]:
+        self._encoded.update(zip(self._waiting, self._codec.encode_many(list(self._waiting.values())), strict=True))
+        for record, turns in self._pending:
+            keys = map(_reply_key, record.messages)
+            spoken = (
+                replace(turn, tokens=self._encoded[key]) if key else turn for turn, key in zip(turns, keys, strict=True)
+            )
+            yield Dialogue(record.id, tuple(spoken))
+        self._pending, self._waiting = [], {}
+        while len(self._encoded) > REMEMBERED_REPLIES:
+            self._encoded.popitem(last=False)
+
+    def _turn(self, message: Message) -> Turn:
+        clip = tokens = None
+        if message.tokens is not None:
+            tokens = _ready_tokens(message.tokens, self._codec.identity)
+        elif message.audio and (key := _reply_key(message)):
+            if key not in self._encoded and key not in self._waiting:
+                self._waiting[key] = message.audio.read()
+        elif message.audio:
+            clip = Clip.from_audio(message.audio.read(), self._audio_format)
+        return Turn(message.role, message.content, message.transcript, clip, tokens, message.speaker)
+
+
+def _reply_key(message: Message) -> str | None:
+    return repr(message.audio) if message.role == "assistant" and message.audio else None
+
+
+def _ready_tokens(source: list[int] | Path, codec: CodecIdentity) -> Tensor:
+    try:
+        values = np.load(source, allow_pickle=False) if isinstance(source, Path) else np.array(source)
+    except (OSError, ValueError, EOFError, OverflowError) as error:
+        raise BadField("tokens", f"not an array of integers ({error})") from error
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "iu" or values.size not in values.shape:
+        raise BadField("tokens", "expected one flat list of integers")
+    tokens = torch.from_numpy(values.astype(np.int64).ravel())
+    due = torch.arange(len(tokens)) % codec.codebooks
+    if not len(tokens) or len(tokens) % codec.codebooks or (tokens // codec.codebook_size != due).any():
+        raise BadField("tokens", f"not whole frames of {codec}, with codebook i offset by i x {codec.codebook_size}")
+    return tokens
