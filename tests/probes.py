@@ -105,3 +105,8 @@ class WorkingCopy(Callback):
     def on_train_end(self, trainer, pl_module):
         if trainer.is_global_zero:
             torch.save(self.seen, Path(trainer.default_root_dir, "working_copy.pt"))
+
+
+class Hoarder(Callback):
+    def state_dict(self):
+        return {"where": Path("a path is no plain value")}

@@ -150,6 +150,7 @@ OVERLAYS = {
     "fsdp": "demo",
     "srh-pretraining": "drvoice-7b",
     "srh-tts": "demo-drvoice",
+    "memorise": "demo",
 }
 
 
@@ -187,6 +188,7 @@ def test_overlays_merge_and_interpolations_follow_the_command_line(tmp_path):
         ("--trainer.precision=16-mixed", "trainer.precision"),
         ("--trainer.devices=3", "3 ranks do not divide"),
         ("--trainer.callbacks+=nowhere.Callback", "nowhere"),
+        ("--trainer.callbacks+=tests.probes.Hoarder", "PosixPath"),
         ("--config=missing.yaml", "missing.yaml"),
         ("--init_from=no/such/run", "no/such/run"),
     ],

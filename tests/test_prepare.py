@@ -110,6 +110,14 @@ def test_lj_speech(tmp_path, task):
     assert (user.clip is not None, reply.tokens is not None) == (task != "tts", task != "asr")
 
 
+def test_an_instruction_precedes_each_prompt_and_voices_are_keywords(tmp_path):
+    rows = [with_reply(speaker=name) for name in ("Ann", "ANN.")]
+    result("prepare", manifest(tmp_path, rows), "--out", tmp_path / "out", TONES, "--instruction=Say:")
+    assert {(each.turns[0].content, each.turns[1].speaker) for each in ShardSet.open(str(tmp_path / "out"))} == {
+        ("Say:\nHi", "ann")
+    }
+
+
 def test_piper_and_mimi_make_speech_that_whisper_understands(tmp_path):
     sentence = "The teacher keeps many purple flowers."
     rows = [

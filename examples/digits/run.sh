@@ -11,13 +11,13 @@ here=$(cd "$(dirname "$0")" && pwd)
 recordings=$1 run=$2
 shift 2
 
-if ! command -v voicegraft >/dev/null; then
+python=python3
+if ! "$python" -c 'import piper, voicegraft.cli.prepare' 2>/dev/null; then
   make -C "$here/../.." .venv/.installed-dev >&2
-  PATH="$here/../../.venv/bin:$PATH"
+  python=$here/../../.venv/bin/python
 fi
-python=$(dirname "$(command -v voicegraft)")/python
 
 "$python" "$here/make_shards.py" "$recordings" "$run/data"
-voicegraft fit --config "$here/recipe.yaml" --run_dir "$run" \
+"$python" -m voicegraft fit --config "$here/recipe.yaml" --run_dir "$run" \
   --data.train "$run/data/train" --data.val "$run/data/val" --data.test "$run/data/test" "$@"
-voicegraft evaluate "$run" --pattern S2M --match last_word --json
+"$python" -m voicegraft evaluate "$run" --pattern S2M --match last_word --json

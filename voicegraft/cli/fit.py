@@ -1,18 +1,23 @@
 """`voicegraft fit`."""
 
-import logging
-import warnings
-from collections.abc import Sequence
-
-from lightning.fabric.utilities.warnings import PossibleUserWarning
+import argparse
+from typing import Any
 
 from voicegraft.cli.recipe_parser import parse_job
 
+TAKES_A_RECIPE = True
 
-def run(arguments: Sequence[str], default_recipe: str | None = None) -> None:
-    # Lightning's advice concerns plain DataLoaders and epochs, and its notes repeat ours.
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", module="lightning.pytorch.utilities._pytree")
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    parse_job("fit", arguments, default_recipe).run()
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The recipe's own parser has them all."""
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    return parse_job("fit", options.recipe, options.default_recipe).run()
+
+
+def describe(result: dict[str, Any]) -> str:
+    reply = [f"Spoken reply: {result['reply']}"] if result["reply"] else []
+    return "\n".join(
+        [f"Run:          {result['run']}", *reply, f"TensorBoard:  tensorboard --logdir {result['tensorboard']}"]
+    )

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import io
 import json
 import os
 import sys
@@ -32,7 +33,8 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
     parser = argparse.ArgumentParser("voicegraft", description="Teach language models to speak.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     parsers = {
-        name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in COMMANDS.items()
+        name: commands.add_parser(name, help=job, description=job, allow_abbrev=False, add_help=name != "fit")
+        for name, job in COMMANDS.items()
     }
     if not arguments or arguments[0] not in COMMANDS:
         parser.parse_args(arguments[:1] or ["--help"])
@@ -44,23 +46,10 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     warnings.filterwarnings("ignore", message="`past_key_values` is deprecated")  # its successor is not in 5.17
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command = importlib.import_module(f"voicegraft.cli.{name}")
-        if name == "fit":
-            command.run(arguments[1:], default_recipe)
-            return
-        command.add_arguments(parsers[name])
-        parsers[name].add_argument("--json", action="store_true", help="print the result as one JSON object")
-        if getattr(command, "TAKES_A_RECIPE", False):
-            options, recipe = parsers[name].parse_known_args(arguments[1:])
-            options.recipe = recipe
-        else:
-            options = parsers[name].parse_args(arguments[1:])
-        with contextlib.redirect_stdout(sys.stderr):
-            result = command.run(options)
-        print(json.dumps(result) if options.json else getattr(command, "describe", _describe)(result))
-        if result.get("problems"):
-            sys.exit(1)
+        _run(name, parsers[name], arguments[1:], default_recipe)
     except VoicegraftError as error:
         say(f"voicegraft {name}: {error}")
         sys.exit(1)
@@ -69,6 +58,23 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _run(name: str, parser: argparse.ArgumentParser, arguments: list[str], default_recipe: str | None) -> None:
+    command = importlib.import_module(f"voicegraft.cli.{name}")
+    command.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    if getattr(command, "TAKES_A_RECIPE", False):
+        options, recipe = parser.parse_known_args(arguments)
+        options.recipe, options.default_recipe = recipe, default_recipe
+    else:
+        options = parser.parse_args(arguments)
+    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+        result = command.run(options)
+    if result:
+        print(json.dumps(result) if options.json else getattr(command, "describe", _describe)(result))
+    if result.get("problems"):
+        sys.exit(1)
 
 
 def _describe(result: dict[str, Any], indent: str = "") -> str:

@@ -5,6 +5,7 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -38,7 +39,7 @@ def _encoding(name: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def input_records(options: argparse.Namespace, **settings: bool) -> Iterator[Record | BadRow]:
+def input_records(options: argparse.Namespace, **settings: Any) -> Iterator[Record | BadRow]:
     how = ImportOptions(options.task, options.root, options.encoding, **settings)
     return read_records(options.inputs, options.format, how)
 

@@ -24,6 +24,7 @@ LAUNCHERS = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
+    parser.add_argument("--instruction", metavar="TEXT", help='added to each user turn, such as "Read this aloud:"')
     add_codec_argument(parser, "for the replies (default: mimi)")
     parser.add_argument(
         "--audio_format", choices=["flac", "opus"], default="flac", help="for users' turns; opus is small and lossy"
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if device.type != "cpu":
         codec.to(device)
     job = Preparation(
-        lambda: input_records(options, codec_is_named=bool(options.codec)),
+        lambda: input_records(options, instruction=options.instruction, codec_is_named=bool(options.codec)),
         [str(path.resolve()) for path in options.inputs],
         options.out,
         codec,

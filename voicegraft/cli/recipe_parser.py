@@ -1,6 +1,7 @@
 """LightningCLI over merged recipes. Constructors are the schema, so a misspelt key fails before weights load."""
 
 import argparse
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from voicegraft import configs
@@ -35,6 +37,12 @@ class _RecipeCLI(LightningCLI):
 
 
 def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None = None) -> Job:
+    # Lightning's advice concerns plain DataLoaders and epochs, and its notes repeat ours.
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", module="lightning.pytorch.utilities._pytree")
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
     splitter = argparse.ArgumentParser(f"voicegraft {command}", add_help=False, allow_abbrev=False)
     splitter.add_argument("-c", "--config", action="append", default=[])
     # jsonargparse cannot reach the mappings inside a stage, so these options are merged as an overlay is.

@@ -12,6 +12,7 @@ from torch import Tensor
 from voicegraft.audio import Audio, AudioFormat
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.corpus.records import BadField, BadRow, Message, Record
+from voicegraft.names import keyword
 from voicegraft.speech_codecs import Codec, CodecIdentity
 
 PENDING_SECONDS, PENDING_RECORDS = 600, 64
@@ -60,7 +61,14 @@ class RecordLoader:
                 self._waiting[key] = message.audio.read()
         elif message.audio:
             clip = Clip.from_audio(message.audio.read(), self._audio_format)
-        return Turn(message.role, message.content, message.transcript, clip, tokens, message.speaker)
+        return Turn(
+            message.role,
+            message.content,
+            message.transcript,
+            clip,
+            tokens,
+            message.speaker and keyword(message.speaker),
+        )
 
 
 def _reply_key(message: Message) -> str | None:

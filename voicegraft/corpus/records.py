@@ -68,6 +68,14 @@ class Record:
                 messages.append(Message("assistant"))
         return replace(self, messages=tuple(messages))
 
+    def with_instruction(self, instruction: str) -> "Record":
+        """Before the text of each user turn."""
+        messages = (
+            replace(each, content="\n".join(filter(None, [instruction, each.content]))) if each.role == "user" else each
+            for each in self.messages
+        )
+        return replace(self, messages=tuple(messages))
+
     def validate(self, needs_replies: bool = True) -> None:
         roles = [message.role for message in self.messages]
         spoken = roles[1:] if roles[:1] == ["system"] else roles

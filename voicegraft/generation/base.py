@@ -13,7 +13,7 @@ from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation.sampling import Sampling
 from voicegraft.generation.speech_stream import SpeechStream, StopReason
-from voicegraft.models.speech_output import SpeechOutput
+from voicegraft.models.speech_output import SpeechOutput, speaker_number
 from voicegraft.speech_codecs import Codec, CodecIdentity
 
 
@@ -43,7 +43,7 @@ class Reply:
 class Conversation(ABC):
     def __init__(self, model: "SpeechModel", options: ReplyOptions) -> None:
         voices = model.card["network"]["speakers"]
-        if options.speaker is not None and options.speaker not in voices:
+        if options.speaker is not None and not speaker_number(voices, options.speaker):
             raise VoicegraftError(f"--speaker {options.speaker}: this model's voices are {list(voices) or 'unnamed'}.")
         self.options = options
         self.speaker = options.speaker or next(iter(voices), None)

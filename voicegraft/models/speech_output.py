@@ -7,13 +7,15 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from voicegraft.models.transformer import linear
+from voicegraft.names import keyword
 
 NO_TOKEN = -1
 
 
 def speaker_number(speakers: tuple[str, ...], speaker: str | None) -> int:
     """0 stands for every voice that the recipe does not list."""
-    return speakers.index(speaker) + 1 if speaker in speakers else 0
+    listed = [keyword(name) for name in speakers]
+    return listed.index(keyword(speaker)) + 1 if speaker and keyword(speaker) in listed else 0
 
 
 @dataclass(frozen=True)

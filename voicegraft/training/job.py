@@ -60,7 +60,8 @@ class Job:
     seed: int
     recipe: dict[str, Any]  # resolved, in plain values
 
-    def run(self) -> None:
+    def run(self) -> dict[str, Any]:
+        """How the job ended and where its results are; empty on every rank but the first."""
         assert self.settings.run_dir
         self.folder = RunFolder(Path(self.settings.run_dir))
         self.step = 0
@@ -71,7 +72,7 @@ class Job:
         if trainer.is_global_zero:
             self.folder.acquire()
         try:
-            self._train(trainer)
+            return self._train(trainer)
         except Exception as error:
             if trainer.lightning_module is not None:  # a refused command leaves the run as it was
                 self.folder.set_state("failed", trainer.global_step, str(error))
@@ -107,7 +108,7 @@ class Job:
         # Twice as long, so that the watchdog's message comes before the process group's.
         return new_trainer(options, self._logger, parameters, 2 * self._timeout, **fixed)
 
-    def _train(self, trainer: Trainer) -> None:
+    def _train(self, trainer: Trainer) -> dict[str, Any]:
         path, checkpoint = newest_checkpoint(self.folder.path) or (None, None)
         schedule = self._continued_schedule(checkpoint) if checkpoint else self._fresh_schedule()
         del checkpoint
@@ -127,8 +128,7 @@ class Job:
             self._stop.catch_signals()
             trainer.fit(self.module, datamodule=self.data, ckpt_path=path)
             self.step = trainer.global_step
-        if trainer.is_global_zero:
-            self._report(schedule, last_step)
+        return self._report(schedule, last_step) if trainer.is_global_zero else {}
 
     def _fresh_schedule(self) -> Schedule:
         if source := self.settings.init_from:
@@ -161,7 +161,7 @@ class Job:
         ]
         return Schedule(tuple(self.stages), tuple(self.stages.values()), tuple(lengths))
 
-    def _report(self, schedule: Schedule, last_step: int) -> None:
+    def _report(self, schedule: Schedule, last_step: int) -> dict[str, Any]:
         state: State = "finished" if self.step >= schedule.total_steps else "stopped"
         reason = "trainer.max_steps" if self.step >= last_step else "a callback"
         if self._stop.reason and self.step < last_step:
@@ -172,10 +172,13 @@ class Job:
         else:
             self.folder.set_state(state, self.step, reason)
             say(f"Saved and stopped at step {self.step} of {schedule.total_steps}, for {reason}.")
-        print(f"Run:          {self.folder.path}")
-        if (reply := self.folder.samples / "reply.wav").exists():
-            print(f"Spoken reply: {reply}")
-        print(f"TensorBoard:  tensorboard --logdir {self.folder.tensorboard}")
+        reply = self.folder.samples / "reply.wav"
+        places = {
+            "run": self.folder.path,
+            "reply": reply if reply.exists() else None,
+            "tensorboard": self.folder.tensorboard,
+        }
+        return {"state": state, "step": self.step} | {name: path and str(path) for name, path in places.items()}
 
 
 def _schedule_of(lengths: dict[str, int]) -> Schedule:

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
+from voicegraft.errors import VoicegraftError
 from voicegraft.files import atomic_write
 from voicegraft.saved_models import NETWORK_PREFIX, read_checkpoint
 
@@ -125,7 +126,11 @@ class PortableStrategy(Strategy):
         if self.is_global_zero:
             with atomic_write(Path(filepath)) as partial:
                 torch.save(checkpoint, partial)
-                read_checkpoint(partial)  # a callback's state that could not be loaded must fail now, not on resume
+                # A state that could not be loaded must fail now, not on resume.
+                if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):
+                    raise VoicegraftError(
+                        f"A callback's state holds {', '.join(unsafe)}. Use tensors and plain values."
+                    )
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         checkpoint = read_checkpoint(Path(checkpoint_path))

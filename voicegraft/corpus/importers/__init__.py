@@ -37,6 +37,7 @@ def read_records(inputs: Sequence[Path], format_name: str | None, options: Impor
                 try:
                     record = record if options.needs_replies else record.with_empty_replies()
                     record.validate(options.needs_replies)
+                    record = record.with_instruction(options.instruction) if options.instruction else record
                 except BadField as error:
                     record = BadRow(record.origin, str(error))
             yield record

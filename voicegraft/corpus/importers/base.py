@@ -21,6 +21,7 @@ class ImportOptions:
     task: Task | None = None
     root: Path | None = None
     encoding: str = "utf-8-sig"
+    instruction: str | None = None
     needs_replies: bool = True  # False when a model is to write them
     codec_is_named: bool = True
 

@@ -9,6 +9,7 @@ from voicegraft.corpus.importers import fields
 from voicegraft.corpus.importers.base import Importer, ImportOptions, Place, RowImporter
 from voicegraft.corpus.importers.rows import Row, numbered_lines
 from voicegraft.corpus.records import BadField, Message, Record
+from voicegraft.names import keyword
 
 MESSAGE_FIELDS = ("role", "content", "transcript", "audio", "tokens", "speaker")
 COLUMNS = ("id", "prompt", "user_audio", "transcript", "reply", "reply_audio", "reply_tokens", "speaker")
@@ -19,7 +20,7 @@ def _message(turn: Row, place: Place) -> Message:
     if "from" in turn:  # ShareGPT's older names
         turn = {"role": turn["from"], "content": turn.get("value")}
     fields.refuse_misspellings(turn, MESSAGE_FIELDS)
-    role: Any = fields.required_text(turn, "role").lower()
+    role: Any = keyword(fields.required_text(turn, "role"))
     return Message(
         ROLES.get(role, role),  # type: ignore[arg-type]
         content=fields.text(turn, "content"),

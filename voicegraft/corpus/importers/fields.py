@@ -1,4 +1,4 @@
-"""Typed values out of a row. Text stays as typed, apart from outer spaces and Unicode's canonical form."""
+"""Typed values out of a row. Text stays as typed, apart from spaces and Unicode's canonical form."""
 
 import math
 import re
@@ -19,7 +19,7 @@ def text(row: Mapping[str, Any], name: str) -> str | None:
         raise BadField(name, f"expected text, got {type(value).__name__}")
     if re.search("[\ud800-\udfff]", str(value)):
         raise BadField(name, "it holds half of a surrogate pair")
-    return unicodedata.normalize("NFC", str(value).replace("\0", "")).strip() or None
+    return unicodedata.normalize("NFC", str(value).replace("\0", "").replace("\xa0", " ")).strip() or None
 
 
 def required_text(row: Mapping[str, Any], name: str) -> str:

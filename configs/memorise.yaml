@@ -1,4 +1,4 @@
-# Overlay for `demo`: learn a handful of clips by heart. It shows that real speech goes through, and nothing more.
+# Overlay for `demo`: learn a handful of clips by heart.
 model:
   init_args:
     post_decoder: {dropout: 0}

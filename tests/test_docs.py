@@ -1,0 +1,57 @@
+"""The docs' commands, run as they stand. Only the tutorial's training is made shorter."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import soundfile
+
+from tests.support import command, tone
+from voicegraft.corpus.shard_reader import ShardSet
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run_page(name, *fit_options):
+    blocks = re.findall(r"```(bash|python)\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+    for language, code in blocks:
+        if language == "python":
+            exec(code, {})
+            continue
+        for program, *arguments in map(shlex.split, code.replace("\\\n", " ").splitlines()):
+            assert program == "voicegraft"
+            command(*arguments, *(fit_options if arguments[0] == "fit" else ()))
+
+
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    user = next(iter(ShardSet.open("packaged:test"))).turns[0]
+    user.clip.audio.save_wav(tmp_path / "recordings" / "001.wav")
+    (tmp_path / "recordings" / "001.txt").write_text(user.transcript)
+    run_page("tutorial.md", "--stages.next_token.steps=1", "--stages.mtp.steps=20", "--model.tap_layer=3")
+    assert (
+        soundfile.info(tmp_path / "reply.wav").duration > 0 and (tmp_path / "my-voice" / "model.safetensors").exists()
+    )
+
+
+def test_the_page_on_extending(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    for example in ("plugins/my_parts.py", "callbacks/my_callbacks.py"):
+        shutil.copy(ROOT / "examples" / example, tmp_path)
+    for name in ("good_morning", "thank_you"):
+        tone().save_wav(tmp_path / "named" / f"{name}.wav")
+    run_page("extending.md")
+    assert [dialogue.turns[1].content for dialogue in ShardSet.open("shards")] == ["good morning", "thank you"]
+    assert soundfile.info(tmp_path / "reply.wav").samplerate == 16000
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.M | re.I), anchor
