@@ -58,6 +58,12 @@ class WhisperBackbone(Backbone):
 
         return load_pretrained(WhisperProcessor, self.name, self.revision)
 
+    @cached_property
+    def settings(self) -> Any:
+        from transformers import GenerationConfig
+
+        return load_pretrained(GenerationConfig, self.name, self.revision)
+
     @property
     def layers(self) -> Sequence[nn.Module]:
         return self.model.model.decoder.layers
@@ -76,12 +82,12 @@ class WhisperBackbone(Backbone):
 
     @property
     def task_options(self) -> dict[str, str]:
-        multilingual = getattr(self.model.generation_config, "is_multilingual", False)
+        multilingual = getattr(self.settings, "is_multilingual", False)
         return {"language": self.language, "task": self.task} if multilingual else {}
 
     @cached_property
     def _prompt_ids(self) -> list[int]:
-        settings = self.model.generation_config
+        settings = self.settings
         task_ids = []
         if self.task_options:
             if f"<|{self.language}|>" not in settings.lang_to_id:
@@ -141,7 +147,7 @@ class _WhisperStream(TextStream):
         self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
     def feed(self, passage: Passage) -> Tensor:
-        model, settings = self.backbone.model, self.backbone.model.generation_config
+        model, settings = self.backbone.model, self.backbone.settings
         suppressed = list(settings.suppress_tokens or [])
         if passage.clips:
             self.heard = self.backbone.hear(passage.clips[0])
