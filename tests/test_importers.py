@@ -118,7 +118,9 @@ def test_shar_with_and_without_target_audio(here):
 def test_nemo(here):
     rows = [{"audio_filepath": "scale.wav", "offset": 4, "duration": None, "text": "end"}]
     rows += [{"audio_filepath": "scale.wav", "duration": 1.0, "context": "Which?", "answer": "First"}]
+    rows += [{"id": "all", "audio_filepath": "scale.wav", "duration": 1000, "text": "all"}]
     assert prepared(jsonl(here / "train.json", *rows), "--task=echo") == {
+        "all": [("all", [0, 1, 2, 3, 4, 5])] * 2,
         "scale.wav@4": [("end", [4, 5]), ("end", [4, 5])],
         "scale.wav": [("Which?", [0]), ("First", None)],
     }
@@ -216,6 +218,16 @@ def test_a_table_as_people_save_it_reads_the_same(here, variant):
         "007": [("Café, two\nlines", None), ("NA", [0, 1, 2, 3, 4, 5])],
         "8": [("What?", None), ('He said "no".', None)],
     }
+
+
+def test_a_line_break_in_a_cell_or_in_a_manifests_row_is_no_new_row(here):
+    (here / "t.csv").write_text('prompt,reply\n"Hello, you\nthere",Hi\n')
+    row = '{"messages": [\n  {"role": "user", "content": "Hello, you\\nthere"},\n'
+    row += '  {"role": "assistant", "content": "Hi"}]}\n'
+    (here / "t.jsonl").write_text(row)
+    assert (
+        prepared(here / "t.csv") == prepared(here / "t.jsonl") == {"t-1": [("Hello, you\nthere", None), ("Hi", None)]}
+    )
 
 
 def test_bare_quotes_in_a_tsv_swallow_no_row(here):

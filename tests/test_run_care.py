@@ -60,6 +60,14 @@ def test_a_signal_on_a_validation_step_keeps_that_validation(run, begun):
     assert (run.folder / "checkpoints" / "best.ckpt").resolve() == checkpoint_path(run.folder, 10)
 
 
+def test_a_rank_with_no_validation_sample_neither_hangs_nor_changes_the_metrics(run, tmp_path):
+    options = [f"--data.val={corpus(tmp_path / 'val', 1)}", "--trainer.val_check_interval=1", "--trainer.max_steps=1"]
+    alone = Run(tmp_path / "alone", run.configs)
+    alone.fit(*options)
+    run.fit(*options, strategy="fsdp", ranks=2)
+    assert run.series("val")[1] == pytest.approx(alone.series("val")[1], rel=1e-5)
+
+
 def test_the_time_limit_counts_for_each_job(run):
     for step in (1, 2):
         run.fit("--trainer.max_time=00:00:00:00")

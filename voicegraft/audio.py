@@ -61,7 +61,11 @@ class Audio:
 
 
 def read_audio(
-    source: Path | bytes, start: float = 0.0, duration: float | None = None, channel: int | None = None
+    source: Path | bytes,
+    start: float = 0.0,
+    duration: float | None = None,
+    channel: int | None = None,
+    may_be_shorter: bool = False,
 ) -> Audio:
     """A file, or a stretch of it that is found by seeking. Channels are averaged unless one is named."""
     name = "the audio" if isinstance(source, bytes) else str(source)
@@ -80,7 +84,8 @@ def read_audio(
         raise VoicegraftError(f"{name} has no channel {channel}")
     audio = Audio(torch.from_numpy(channels.mean(axis=1) if channel is None else channels[:, channel].copy()), rate)
     problems = {
-        f"ends before {start + (duration or 0):g} s": bool(duration) and audio.seconds < wanted - LENGTH_SLACK_SECONDS,
+        f"ends before {start + (duration or 0):g} s": bool(duration and not may_be_shorter)
+        and audio.seconds < wanted - LENGTH_SLACK_SECONDS,
         f"is longer than {MAX_CLIP_SECONDS} s; split it into turns": audio.seconds > MAX_CLIP_SECONDS,
         "holds no sound": not len(audio.samples),
         "holds samples that are not numbers": not audio.samples.isfinite().all(),

@@ -1,9 +1,11 @@
 """Loading and identifying transformers models."""
 
 import hashlib
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,9 +35,7 @@ def load_pretrained(loader: Any, name: str, revision: str | None = None, **optio
         raise VoicegraftError(f"Cannot load {name!r}, which must be a folder or a hub name: {reason}") from error
 
 
-def load_weights(
-    loader: Any, name: str, revision: str | None = None, dtype: torch.dtype = torch.float32, **options: Any
-) -> Any:
+def load_weights(loader: Any, name: str, revision: str | None = None, dtype: torch.dtype = torch.float32) -> Any:
     """A model in eval mode."""
     if _planning.get():
         from transformers import AutoConfig
@@ -43,12 +43,35 @@ def load_weights(
         config = load_pretrained(getattr(loader, "config_class", None) or AutoConfig, name, revision)
         with torch.device("meta"):
             return (getattr(loader, "from_config", None) or loader._from_config)(config, dtype=dtype).eval()
-    model, report = load_pretrained(loader, name, revision, dtype=dtype, output_loading_info=True, **options)
-    require_complete(name, report["missing_keys"])
+    model, report = load_pretrained(loader, name, revision, dtype=dtype, output_loading_info=True)
+    _require_complete(name, report["missing_keys"])
     return model.eval()
 
 
-def require_complete(name: str, missing: Collection[str]) -> None:
+def load_with_adapter(loader: Any, name: str, revision: str | None, dtype: torch.dtype, adapter: str) -> Any:
+    """A model with the LoRA in its subfolder `adapter` switched on."""
+    from huggingface_hub import snapshot_download
+
+    if _planning.get():
+        return load_weights(loader, name, revision, dtype)
+    wanted = ["*.json", "*.safetensors"]
+    folder = Path(name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=wanted))
+    # If it finds an adapter beside the weights, transformers reports the missing weights of that alone.
+    with tempfile.TemporaryDirectory() as without_adapter:
+        for file in (file for file in folder.iterdir() if not file.name.startswith("adapter_")):
+            Path(without_adapter, file.name).symlink_to(file.resolve())
+        model, report = load_pretrained(loader, without_adapter, dtype=dtype, output_loading_info=True)
+    _require_complete(name, report["missing_keys"])
+    try:
+        report = model.load_adapter(str(folder / adapter), adapter_name="speech")
+    except (OSError, ValueError) as error:
+        raise VoicegraftError(f"Cannot load the speech adapter in {folder / adapter}: {error}") from error
+    _require_complete(f"The speech adapter of {name}", report.missing_keys)
+    model.set_adapter("speech")
+    return model.eval()
+
+
+def _require_complete(name: str, missing: Collection[str]) -> None:
     """transformers fills missing weights at random."""
     if missing:
         raise VoicegraftError(f"{name} lacks {len(missing)} weights, such as {min(missing)}.")

@@ -14,7 +14,7 @@ from voicegraft.backbones.chat_format import SPEECH, AudioChatFormat
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.pretrained import load_pretrained, load_weights, require_complete
+from voicegraft.pretrained import load_pretrained, load_weights, load_with_adapter
 
 SHORTEST_CLIP_SECONDS = 0.15
 
@@ -51,19 +51,12 @@ class AudioLMBackbone(CausalLMBackbone):
     def load(self) -> nn.Module:
         import transformers
 
-        # Left to find the adapter itself, transformers would report the missing weights of that alone.
-        loader, elsewhere = getattr(transformers, self.model_class), {"subfolder": "no-adapter"}
-        model = load_weights(loader, self.name, self.revision, getattr(torch, self.dtype), adapter_kwargs=elsewhere)
-        if (folder := self.adapter_folder(model.config)) is not None and model.device.type != "meta":
-            location = {"subfolder": folder} | ({"revision": self.revision} if self.revision else {})
-            try:
-                with _needing_the_extra(self.name):
-                    report = model.load_adapter(self.name, adapter_name="speech", adapter_kwargs=location)
-            except (OSError, ValueError) as error:
-                raise VoicegraftError(f"Cannot load the speech adapter in {self.name}/{folder}: {error}") from error
-            require_complete(f"The speech adapter of {self.name}", report.missing_keys)
-            model.set_adapter("speech")
-        return model
+        loader, dtype = getattr(transformers, self.model_class), getattr(torch, self.dtype)
+        adapter = self.adapter_folder(load_pretrained(loader.config_class, self.name, self.revision))
+        if adapter is None:
+            return load_weights(loader, self.name, self.revision, dtype)
+        with _needing_the_extra(self.name):
+            return load_with_adapter(loader, self.name, self.revision, dtype, adapter)
 
     def adapter_folder(self, config: Any) -> str | None:
         """Where in the model's folder its speech LoRA is, if it has one."""

@@ -23,6 +23,7 @@ class AudioSource:
     start: float = 0.0
     duration: float | None = None
     channel: int | None = None
+    may_be_shorter: bool = False  # than `duration`
     field: str = "audio"  # what the user's file calls it
 
     def __repr__(self) -> str:
@@ -38,7 +39,7 @@ class AudioSource:
         try:
             if self.start < 0 or (self.duration is not None and self.duration <= 0):
                 raise VoicegraftError(f"it cannot start at {self.start} s and last {self.duration} s")
-            return read_audio(self.content, self.start, self.duration, self.channel)
+            return read_audio(self.content, self.start, self.duration, self.channel, self.may_be_shorter)
         except VoicegraftError as error:
             raise BadField(self.field, str(error)) from error
 

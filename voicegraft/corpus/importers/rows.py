@@ -85,7 +85,9 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Located]:
     with open_text(path, encoding) as file:
         head = file.read(4096)
         is_array = head.lstrip().startswith("[")
-        if is_array or re.match(r"\s*\{\s*\n", head):  # one array, or objects that are spread over many lines
+        if is_array or re.match(
+            r"\s*\{(.*[\[{,])?\s*\n", head
+        ):  # one array, or objects that are spread over many lines
             chunks = (chunk.encode() for chunk in chain([head], iter(lambda: file.read(1 << 16), "")))
             number = 0
             try:
@@ -152,8 +154,8 @@ def _table_records(
             continue
         try:
             cells = _cells(from_here(taken), separator, strict=True)
-            # Lines that each have all their cells are rows with bare quotes, not one row with line breaks.
-            if len(taken) > 1 and all(each.count(separator) == width - 1 for _, each in taken):
+            # In TSV, lines that each have all their cells are rows with bare quotes, not one row with line breaks.
+            if separator == "\t" and len(taken) > 1 and all(each.count("\t") == width - 1 > 0 for _, each in taken):
                 raise csv.Error
             yield number, cells
         except csv.Error:

@@ -21,7 +21,8 @@ class NemoImporter(RowImporter):
 
     def convert(self, row: Row, place: Place) -> list[Record]:
         whole, offset = place.required_audio(row, "audio_filepath"), fields.seconds(row, "offset")
-        audio = replace(whole, start=offset or 0.0, duration=fields.seconds(row, "duration") or None)
+        duration = fields.seconds(row, "duration") or None  # of a whole file, it is often a large placeholder
+        audio = replace(whole, start=offset or 0.0, duration=duration, may_be_shorter=not offset)
         if answer := fields.text(row, "answer"):
             context = fields.text(row, "context") or fields.text(row, "question")
             messages: tuple[Message, ...] = (

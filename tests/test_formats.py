@@ -1,0 +1,64 @@
+"""Files as each released format version wrote them. They are never rewritten: a new version gets a new folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import command, refusal
+from voicegraft.corpus.dialogue import Turn
+from voicegraft.corpus.shard_reader import ShardSet
+from voicegraft.generation import ReplyOptions, Sampling, load_model
+from voicegraft.saved_models import newest_checkpoint
+
+FORMATS = Path(__file__).with_name("formats")
+
+
+@pytest.fixture(params=sorted(path.name for path in FORMATS.iterdir()))
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FORMATS / request.param, tmp_path / "copy"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def shard_contents():
+    def described(turn):
+        tokens = None if turn.tokens is None else turn.tokens.tolist()
+        return [turn.role, turn.content, turn.transcript, turn.speaker, turn.clip and turn.clip.audio.seconds, tokens]
+
+    return {dialogue.id: list(map(described, dialogue.turns)) for dialogue in ShardSet.open("shards")}
+
+
+def reply_of(path):
+    options = ReplyOptions(speech_sampling=Sampling(), max_text_tokens=4, max_seconds=0.3)
+    reply = load_model(path).conversation(options).reply(Turn("user", "red fox"))
+    return [reply.text_ids, reply.speech_tokens.tolist()]
+
+
+def continued(method):
+    """The cursors after one more step, and a sum over the weights."""
+    command(
+        "fit", f"--config=tiny-{method}", f"--config={method}.yaml", f"--run_dir={method}-run", "--trainer.max_steps=3"
+    )
+    checkpoint = newest_checkpoint(Path(f"{method}-run"))[1]
+    cursors = list(checkpoint["DialogueDataModule"]["cursors"].values())
+    return cursors, sum(float(weight.double().abs().sum()) for weight in checkpoint["state_dict"].values())
+
+
+def test_shards_open(expected):
+    assert shard_contents() == expected["shards"]
+
+
+@pytest.mark.parametrize("method", ["prime", "drvoice"])
+def test_exports_and_checkpoints_speak_and_the_run_continues(expected, method):
+    assert reply_of(f"{method}-export") == reply_of(f"{method}-run") == expected[method]["reply"]
+    cursors, weights = continued(method)
+    assert cursors == expected[method]["cursors"]
+    assert weights == pytest.approx(expected[method]["weights"], rel=1e-5)
+
+
+def test_files_of_a_later_release_are_refused_by_their_version(expected):
+    for path in (Path("shards/dataset.json"), Path("prime-export/voicegraft.json")):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    assert "format version 99" in refusal("check", "shards")
+    assert "format version 99" in refusal("speak", "prime-export", "--text=hi", "--out=reply.wav")
