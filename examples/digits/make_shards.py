@@ -15,6 +15,9 @@ from voicegraft.cli.main import main
 
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 ANSWERS = [f"After {NUMBERS[digit]} comes {NUMBERS[digit + 1]}." for digit in range(10)]
+# Read with pauses: when it is said in one breath, Whisper writes "five comes six" down as "5.6".
+SPOKEN = [f"After {NUMBERS[digit]}; comes, {NUMBERS[digit + 1]}." for digit in range(10)]
+VOICE = "en_US-john-medium"
 FIRST_TRAINING_TAKE = 5
 TRAINING_CLIPS = 2400  # altered copies fill the training set up to this, so that few speakers stand for many
 
@@ -56,18 +59,11 @@ def build(recordings: Path, out: Path, scratch: Path) -> None:
     splits = {name: clips for name, clips in split_recordings(recordings).items() if not (out / name).exists()}
     if not splits:
         return
-    texts = {a: [{"role": "user", "content": "-"}, {"role": "assistant", "content": a}] for a in ANSWERS}
-    main(
-        [
-            "synthesize",
-            write_manifest(scratch / "answers.jsonl", texts),
-            f"--out={scratch / 'voice'}",
-            "--max_wer=inf",
-            "--user_voices",
-        ]
-    )
+    texts = {a: [{"role": "user", "content": "-"}, {"role": "assistant", "content": a}] for a in SPOKEN}
+    options = [f"--out={scratch / 'voice'}", f"--voice={VOICE}", "--max_wer=inf", "--user_voices"]
+    main(["synthesize", write_manifest(scratch / "answers.jsonl", texts), *options])
     spoken = (scratch / "voice" / "manifest.jsonl").read_text().splitlines()
-    replies = [json.loads(line)["messages"][1] for line in spoken]
+    replies = [json.loads(line)["messages"][1] | {"content": text} for line, text in zip(spoken, ANSWERS, strict=True)]
 
     for name, clips in splits.items():
         copies = max(0, TRAINING_CLIPS - len(clips)) if name == "train" else 0

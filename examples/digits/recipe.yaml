@@ -19,10 +19,10 @@ model:
 data:
   rows_per_step: 1
   row_positions: 512
-  row_audio_steps: 1280
+  row_audio_steps: 1536
 stages:
-  learn: {steps: 300, lr: 5.0e-4, final_lr: 5.0e-5, decay: cosine, warmup: 0.05}
-  refine: {steps: 100, lr: 1.0e-4, final_lr: 1.0e-5, decay: cosine, warmup: 0.05}
+  learn: {steps: 200, lr: 5.0e-4, final_lr: 5.0e-5, decay: cosine, warmup: 0.05}
+  refine: {steps: 60, lr: 1.0e-4, final_lr: 1.0e-5, decay: cosine, warmup: 0.05}
 cocktail: {stage: refine, alpha: 0.5}
 samples: {count: 2, max_seconds: 4}
 trainer:
