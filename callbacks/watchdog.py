@@ -1,7 +1,6 @@
 """Ends a job that has stopped making progress, so that it does not hold its nodes."""
 
 import faulthandler
-import multiprocessing
 import os
 import sys
 import threading
@@ -12,6 +11,7 @@ from typing import Any
 from lightning import Callback
 
 from voicegraft.console import say
+from voicegraft.datamodules.loaders import end_workers
 from voicegraft.training.run_folder import RunFolder
 
 
@@ -48,7 +48,8 @@ class Watchdog(Callback):
             say(f"{reason} This rank was at:")
             faulthandler.dump_traceback(sys.stderr)
             self._folder.set_state("failed", trainer.global_step, reason)
-            for process in [*multiprocessing.active_children(), *getattr(trainer.strategy.launcher, "procs", [])]:
-                process.kill()
+            end_workers()
+            for rank in getattr(trainer.strategy.launcher, "procs", []):
+                rank.kill()
         finally:
             os._exit(1)  # the main thread is stuck, so nothing gentler would end the process

@@ -26,6 +26,12 @@ def locate(name: str) -> Path:
     return built_in()[name]
 
 
+def names_a_method(name: str) -> bool:
+    """What tells a recipe from an overlay."""
+    model = _read(locate(name)).get("model")
+    return isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)
+
+
 def merged(names: Sequence[str]) -> dict[str, Any]:
     """Later files win, key by key. Interpolations stay unresolved, so that they follow the command line too."""
     result: dict[str, Any] = {}
@@ -66,7 +72,7 @@ def _merge(base: dict[Any, Any], overlay: dict[Any, Any], place: tuple[str, ...]
     for key, value in overlay.items():
         if isinstance(key, str) and key.endswith("+"):
             result[key[:-1]] = [*as_list(result.get(key[:-1])), *as_list(value)]
-        elif value is None and place in _NAMED_ENTRIES:
+        elif value is None and (place in _NAMED_ENTRIES or place[:1] == ("stages",)):
             result.pop(key, None)
         elif isinstance(value, dict):
             earlier = result.get(key)

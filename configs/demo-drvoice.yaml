@@ -24,8 +24,8 @@ data:
   row_positions: 512
   row_audio_steps: 1536
 stages:
-  learn: {steps: 400, lr: 5.0e-4, final_lr: 5.0e-5, decay: cosine}
-  refine: {steps: 100, lr: 1.0e-4, final_lr: 1.0e-5, decay: cosine}
+  learn: {steps: 340, lr: 1.0e-3, final_lr: 1.0e-4, decay: cosine, warmup: 0.05}
+  refine: {steps: 60, lr: 2.0e-4, final_lr: 2.0e-5, decay: cosine}
 cocktail: {stage: refine, alpha: 0.5}
 samples: {count: 2, max_seconds: 5}
 trainer:

@@ -1,5 +1,6 @@
 """From lanes to one rank's micro-batches. Ranks agree before each step, so none can run out of data alone."""
 
+import multiprocessing
 import pickle
 import signal
 import time
@@ -88,6 +89,13 @@ def _leave_signals_to_the_rank(worker: int) -> None:
     # Schedulers signal every process of a job, and the rank needs its workers until it has saved.
     for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
+
+
+def end_workers() -> None:
+    """Python would end its daemons at exit with the signal that workers ignore, and then wait for them."""
+    for process in multiprocessing.active_children():
+        if process.daemon:
+            process.kill()
 
 
 @dataclass

@@ -18,6 +18,7 @@ from tests.support import command, corpus, refusal, result, tone
 from voicegraft import configs
 from voicegraft.audio import Audio
 from voicegraft.backbones import Backbone, TinyBackbone, WhisperBackbone
+from voicegraft.cli.main import main
 from voicegraft.cli.recipe_parser import parse_job
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.evaluation.judge import WhisperJudge
@@ -169,6 +170,7 @@ def test_overlays_merge_and_interpolations_follow_the_command_line(tmp_path):
     overlay = "stages:\n  mtp: {steps: '${checkpoint_every}'}\ntrainer:\n  callbacks+: [tests.probes.Mishap]\n"
     (tmp_path / "overlay.yaml").write_bytes(overlay.replace("\n", "\r\n").encode("utf-8-sig"))
     job = parse_job("fit", ["--config", str(tmp_path / "overlay.yaml"), "--checkpoint_every=77"], default_recipe="demo")
+    assert parse_job("fit", ["--config=memorise"], default_recipe="demo").stages["next_token"].steps == 20
     assert [(name, stage.steps) for name, stage in job.stages.items()] == [("next_token", 150), ("mtp", 77)]
     assert job.stages["mtp"].block_sizes[4] == 0.9 and type(job.callbacks[-1]).__name__ == "Mishap"
 
@@ -195,6 +197,13 @@ def test_overlays_merge_and_interpolations_follow_the_command_line(tmp_path):
 )
 def test_a_mistake_in_fit_is_named(tmp_path, option, named):
     assert named in refusal(*Run(tmp_path, ["tiny-prime"]).arguments("--data.retries=0", option))
+
+
+def test_help_and_an_overlay_on_its_own(capsys):
+    with pytest.raises(SystemExit) as exit_:
+        main(["fit", "--help"])
+    assert not exit_.value.code and "--data.rows_per_step" in capsys.readouterr().out
+    assert "before any overlay" in refusal("fit", "--config=memorise")
 
 
 def test_mistakes_in_other_commands_are_named(trained, tmp_path):

@@ -43,25 +43,8 @@ def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
 
-    splitter = argparse.ArgumentParser(f"voicegraft {command}", add_help=False, allow_abbrev=False)
-    splitter.add_argument("-c", "--config", action="append", default=[])
-    # jsonargparse cannot reach the mappings inside a stage, so these options are merged as an overlay is.
-    for option in {argument.partition("=")[0] for argument in arguments if argument.startswith("--stages.")}:
-        splitter.add_argument(option, dest="stages", action="append", type=f"{option[2:]}={{}}".format)
-    given, overrides = splitter.parse_known_args(arguments)
-    names = given.config
-    if default_recipe and "model" not in configs.merged(names):
-        names = [default_recipe, *names]
-    if not names and not any("help" in argument or argument == "-h" for argument in overrides):
-        raise VoicegraftError("Give --config RECIPE_OR_FILE. `voicegraft recipes` lists the recipes.")
-    recipe = configs.merged(names)
-    if any(argument.partition("=")[0] == "--data.train" for argument in overrides):  # the named sources are gone
-        for stage in (recipe.get("stages") or {}).values():
-            stage.pop("weights", None)
-    recipe = configs.assigned(recipe, getattr(given, "stages", ()))
-    if names and not recipe.get("run_dir"):
-        recipe["run_dir"] = str(Path("runs", Path(names[0]).stem))
-
+    recipe, overrides = _merged_recipe(command, arguments, default_recipe)
+    inline = yaml.safe_dump(recipe, sort_keys=False, default_flow_style=True, width=sys.maxsize)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*(args parameter is intended|deprecated|Deprecation)")
@@ -73,10 +56,7 @@ def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None
                 trainer_defaults=trainer_setup.DEFAULTS,
                 seed_everything_default=0,
                 parser_kwargs={"parser_mode": "omegaconf+", "exit_on_error": False, "prog": f"voicegraft {command}"},
-                args=[
-                    f"--config={yaml.safe_dump(recipe, sort_keys=False, default_flow_style=True, width=sys.maxsize)}",
-                    *overrides,
-                ],
+                args=[f"--config={inline}", *overrides],
                 run=False,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
@@ -99,6 +79,32 @@ def parse_job(command: str, arguments: Sequence[str], default_recipe: str | None
         parts["seed_everything"],
         resolved,
     )
+
+
+def _merged_recipe(command: str, arguments: Sequence[str], default: str | None) -> tuple[dict[str, Any], list[str]]:
+    """The recipe files as one, and the options that are left for LightningCLI."""
+    splitter = argparse.ArgumentParser(f"voicegraft {command}", add_help=False, allow_abbrev=False)
+    splitter.add_argument("-c", "--config", action="append", default=[])
+    splitter.add_argument("--data.train", dest="train")
+    # jsonargparse cannot reach the mappings inside a stage, so these options are merged as an overlay is.
+    for option in {argument.partition("=")[0] for argument in arguments if argument.startswith("--stages.")}:
+        splitter.add_argument(option, dest="stages", action="append", type=f"{option[2:]}={{}}".format)
+    given, overrides = splitter.parse_known_args(arguments)
+    if any(argument == "-h" or argument.partition("=")[0].endswith("help") for argument in overrides):
+        return {}, overrides
+
+    names = given.config
+    if not any(map(configs.names_a_method, names)):
+        if default is None:
+            raise VoicegraftError("Give --config RECIPE_OR_FILE before any overlay. `voicegraft recipes` lists them.")
+        names = [default, *names]
+    recipe = configs.merged(names)
+    recipe["run_dir"] = recipe.get("run_dir") or str(Path("runs", Path(names[0]).stem))
+    if given.train is not None:
+        overrides.insert(0, f"--data.train={given.train}")
+        if "shards:" not in given.train.replace('"', ""):  # one source replaces the named ones, and so their weights
+            recipe = configs.assigned(recipe, [f"stages.{name}.weights=null" for name in recipe.get("stages") or {}])
+    return configs.assigned(recipe, getattr(given, "stages", ())), overrides
 
 
 def _own_cause(error: BaseException | None) -> VoicegraftError | None:

@@ -1,6 +1,5 @@
 """One job of a run: start it or continue it, and leave the run folder saying how it ended."""
 
-import multiprocessing
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +10,7 @@ from lightning import Callback, Trainer
 from voicegraft.callbacks import Checkpoints, FiniteGuard, Monitor, StageSwitch, StopControl, Watchdog
 from voicegraft.console import say
 from voicegraft.datamodules import DialogueDataModule
+from voicegraft.datamodules.loaders import end_workers
 from voicegraft.errors import VoicegraftError
 from voicegraft.lightning_modules import SpeechModule
 from voicegraft.saved_models import CHECKPOINT_KEY, SavedModel, newest_checkpoint
@@ -80,8 +80,7 @@ class Job:
         finally:
             self._watchdog.stop()
             self._stop.release_signals()
-            for worker in multiprocessing.active_children():  # they ignore the polite signal
-                worker.kill()
+            end_workers()
             self.folder.release()
 
     def check(self) -> None:

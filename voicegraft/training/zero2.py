@@ -44,12 +44,15 @@ class Zero2(PortableStrategy, DeepSpeedStrategy):
         DDPStrategy.setup_environment(self)
 
     def setup_distributed(self) -> None:
+        if self.root_device.type == "cuda":
+            return super().setup_distributed()
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 
     @property
     def root_device(self) -> torch.device:
-        return torch.device(super().root_device.type, self.local_rank)
+        device = super().root_device
+        return device if device.type == "cuda" else torch.device("cpu", self.local_rank)
 
     @property
     def adam(self) -> Optimizer:

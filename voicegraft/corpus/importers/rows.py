@@ -85,9 +85,8 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Located]:
     with open_text(path, encoding) as file:
         head = file.read(4096)
         is_array = head.lstrip().startswith("[")
-        if is_array or re.match(
-            r"\s*\{(.*[\[{,])?\s*\n", head
-        ):  # one array, or objects that are spread over many lines
+        spans_lines = re.match(r"\s*\{(.*[\[{,])?\s*\n", head)
+        if is_array or spans_lines:
             chunks = (chunk.encode() for chunk in chain([head], iter(lambda: file.read(1 << 16), "")))
             number = 0
             try:
