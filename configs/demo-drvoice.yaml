@@ -1,4 +1,5 @@
 # DrVoice on whisper-tiny's encoder and SmolLM2-135M-Instruct with Mimi, on the packaged corpus.
+# It is short enough for a CPU, and too short to learn the task well: raise stages.learn.steps on a GPU.
 checkpoint_every: 100
 keep_checkpoints: 2
 model:

@@ -127,6 +127,7 @@ class SpeechModule(LightningModule, ABC):
             "frozen_fingerprint": self.frozen_fingerprint,
             "speech_sampling": asdict(self.speech_sampling),
             "test_data": str(Path(test).absolute()) if test and ":" not in test else test,
+            "test_match": self.data.test_match,
             **self.method_card(),
         }
 

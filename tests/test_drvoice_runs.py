@@ -1,12 +1,13 @@
 """Core-Cocktail, SRH pre-training and exports, through real runs."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.cluster import Run
-from tests.support import command, refusal, result, tone
+from tests.support import command, corpus, refusal, result, tone
 from voicegraft.backbones import DrVoiceBackbone, TinyBackbone
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.generation import ReplyOptions, load_model
@@ -26,7 +27,7 @@ def new_run(tmp_path, small_data):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, small_data):
     run = Run(tmp_path_factory.mktemp("trained") / "run", ["tiny-drvoice", small_data["tiny-drvoice"]])
-    run.fit("--trainer.max_steps=12", *STILL)
+    run.fit("--trainer.max_steps=12", "--data.test_match=last_word", *STILL)
     return run
 
 
@@ -137,6 +138,18 @@ def test_an_export_is_a_multi_turn_speech_backbone_for_prime_speech(trained, sma
         assert reply.text_ids and reply.text_ids == theirs.reply(user).text_ids
         if pitch == 300:
             assert grafted.text_is_preserved([user], reply, ReplyOptions(**options))
+
+
+def test_evaluate_takes_a_pattern_and_the_recipes_match(trained, tmp_path):
+    options = ["--data", corpus(tmp_path / "d", 1), "--pattern=T2T", "--judge=openai/whisper-tiny"]
+    scores = result("evaluate", trained.folder, *options)
+    assert (scores["samples"], scores["text_accuracy"], scores["speech_wer"], scores["text_preserved"]) == (
+        1,
+        0,
+        None,
+        None,
+    )
+    assert json.loads(Path(scores["details"]).read_text())["settings"]["match"] == "last_word"
 
 
 def test_speak_with_patterns(trained, tmp_path):

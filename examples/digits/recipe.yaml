@@ -17,6 +17,7 @@ model:
     encoder_cache: {max_gigabytes: 1}
     speech_sampling: {temperature: 0}
 data:
+  test_match: last_word  # an answer is right if it ends with the right number
   rows_per_step: 1
   row_positions: 512
   row_audio_steps: 1536

@@ -20,4 +20,4 @@ fi
 "$python" "$here/make_shards.py" "$recordings" "$run/data"
 "$python" -m voicegraft fit --config "$here/recipe.yaml" --run_dir "$run" \
   --data.train "$run/data/train" --data.val "$run/data/val" --data.test "$run/data/test" "$@"
-"$python" -m voicegraft evaluate "$run" --pattern S2M --match last_word --json
+"$python" -m voicegraft evaluate "$run" --pattern S2M --json

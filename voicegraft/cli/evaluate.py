@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="DIR", help="shards (default: the recipe's data.test)")
     parser.add_argument("--limit", type=positive_integer, help="score only the first dialogues")
     parser.add_argument(
-        "--match", choices=["exact", "last_word"], default="exact", help="what of the reference a correct answer has"
+        "--match", choices=["exact", "last_word"], help="what makes an answer correct (default: data.test_match)"
     )
     add_judge_arguments(parser)
     parser.add_argument(
@@ -60,13 +60,14 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if not results:
         raise VoicegraftError(f"This model can take none of the dialogues in {shards.location}.")
 
-    summary = scorer.summarise(results, options.match) | {"skipped": len(skipped)}
+    match = options.match or model.card["test_match"]
+    summary = scorer.summarise(results, match) | {"skipped": len(skipped)}
     settings = {
         "model": model.card,
         "data": {"location": shards.location, "fingerprint": shards.fingerprint, "dialogues": total},
         "reply": asdict(reply_settings),
         "judge": {"name": options.judge, "language": options.language, "device": options.device.type},
-        "match": options.match,
+        "match": match,
         "versions": {package: version(package) for package in ("voicegraft", "torch", "transformers")},
     }
     folder = options.model if options.model.is_dir() else options.model.parent

@@ -18,7 +18,7 @@ MAY_CHANGE = (
     "cocktail.*",  # checked by the callback
     "data.train*",  # the shards' contents are compared instead of their location
     "data.val*",
-    "data.test",
+    "data.test*",
     "data.rows_per_batch",
     "data.num_workers",
     "data.retries",
