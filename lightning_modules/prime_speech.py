@@ -42,6 +42,7 @@ class PrimeSpeech(SpeechModule):
         audio_reset: bool = True,
         tap_dropout: float = 0.0,
         history_dropout: float = 0.0,
+        text_noise: float = 0.0,
         tap_cache: CacheSettings = CacheSettings(),
         activation_checkpointing: bool = False,
         optimizer: AdamWSettings = AdamWSettings(),
@@ -61,6 +62,7 @@ class PrimeSpeech(SpeechModule):
             audio_reset: Whether the audio cache and positions restart at each reply. False is for the ablation.
             tap_dropout: On the tap and the text embedding.
             history_dropout: The share of earlier speech tokens that is hidden from the post-decoder.
+            text_noise: The share of steps that read the text of a random position in the batch instead of their own.
             tap_cache: Keeps the taps of contexts that never change, so the backbone runs once for each.
             activation_checkpointing: Recompute the post-decoder's activations to save memory.
             optimizer: AdamW's settings.
@@ -79,6 +81,7 @@ class PrimeSpeech(SpeechModule):
             audio_reset=audio_reset,
             tap_dropout=tap_dropout,
             history_dropout=history_dropout,
+            text_noise=text_noise,
         )
         self._earlier_block_sizes: list[int] = []
 

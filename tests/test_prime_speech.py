@@ -184,6 +184,13 @@ def test_a_new_head_predicts_the_same_first_slot_at_every_block_size():
     torch.testing.assert_close(torch.stack(first), first[0].expand(3))
 
 
+def test_text_noise_acts_only_in_training_and_spares_the_first_step():
+    rows, plain, noisy = [[[exchange("q", "some words", speech(12))]]], build(), build(text_noise=1.0)
+    torch.testing.assert_close(losses(noisy, rows, 1), losses(plain, rows, 1))
+    same = torch.isclose(losses(noisy.train(), rows, 1), losses(plain, rows, 1), atol=1e-5)
+    assert same[0] and not same[2:].any()
+
+
 def test_the_modality_mask_labels_every_position():
     module = build()
     short, long = (example(module, exchange("q", text, speech(2)), 1) for text in ("a", "abc"))

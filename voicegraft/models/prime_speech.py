@@ -28,6 +28,7 @@ class PrimeShape:
     audio_reset: bool = True
     tap_dropout: float = 0.0
     history_dropout: float = 0.0
+    text_noise: float = 0.0
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "PrimeShape":
@@ -68,9 +69,18 @@ class PrimeSpeechNetwork(nn.Module):
         """[steps, width]. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
         taps, embeddings = (dropout(normalise(x), self.shape.tap_dropout, self.training) for x in (taps, embeddings))
         text = self.tap_projection(taps) + self.text_projection(embeddings)
-        text = torch.cat([self.text_ended[None], text]).index_select(0, steps.text_index - TEXT_ENDED)
+        text = torch.cat([self.text_ended[None], text]).index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
         kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
         return self.post_decoder(text + self._history(steps.previous_block) + kind, scope)
+
+    def _text_index(self, steps: StepInputs, taps: int) -> Tensor:
+        index = steps.text_index
+        if not (self.training and self.shape.text_noise):
+            return index
+        # A turn's first step keeps its own text, having no speech to go by.
+        misread = torch.rand(index.shape, device=index.device) < self.shape.text_noise
+        misread &= steps.previous_block[:, 0] != NO_TOKEN
+        return torch.where(misread, torch.randint_like(index, TEXT_ENDED, taps), index)
 
     def _history(self, block: Tensor) -> Tensor:
         present = (block != NO_TOKEN)[..., None]

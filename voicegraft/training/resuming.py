@@ -38,6 +38,7 @@ MAY_CHANGE = (
     "model.init_args.slot_decay",
     "model.init_args.codebook_weights",
     "model.init_args.*dropout",
+    "model.init_args.text_noise",
     "stages.*",  # checked by `_stage_changes`
 )
 
