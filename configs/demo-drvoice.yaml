@@ -1,5 +1,5 @@
 # DrVoice on whisper-tiny's encoder and SmolLM2-135M-Instruct with Mimi, on the packaged corpus.
-# It is short enough for a CPU, and too short to learn the task well: raise stages.learn.steps on a GPU.
+# It is short enough for a CPU, and too short to learn the task. examples/digits does learn its own.
 checkpoint_every: 100
 keep_checkpoints: 2
 model:
