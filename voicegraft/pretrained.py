@@ -13,6 +13,8 @@ from torch import nn
 
 from voicegraft.errors import VoicegraftError
 
+# transformers 5.17 takes each weight with this in its name for the adapter's, and Phi-4 has some "for_speech".
+ADAPTER_NAME = "voicegraft"
 _planning = ContextVar("planning", default=False)
 
 
@@ -63,11 +65,11 @@ def load_with_adapter(loader: Any, name: str, revision: str | None, dtype: torch
         model, report = load_pretrained(loader, without_adapter, dtype=dtype, output_loading_info=True)
     _require_complete(name, report["missing_keys"])
     try:
-        report = model.load_adapter(str(folder / adapter), adapter_name="speech")
+        report = model.load_adapter(str(folder / adapter), adapter_name=ADAPTER_NAME)
     except (OSError, ValueError) as error:
         raise VoicegraftError(f"Cannot load the speech adapter in {folder / adapter}: {error}") from error
     _require_complete(f"The speech adapter of {name}", report.missing_keys)
-    model.set_adapter("speech")
+    model.set_adapter(ADAPTER_NAME)
     return model.eval()
 
 
