@@ -23,7 +23,6 @@ class StepContents:
     audio_seconds: float = 0.0
     dialogues: int = 0
     rows: int = 0
-    positions: int = 0
     fill: float = 0.0  # summed over rows, of the budget that binds
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     damaged: list[str] = field(default_factory=list)

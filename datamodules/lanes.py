@@ -104,7 +104,6 @@ class Lane:
         for row in rows:
             size = row_size(row)
             contents.rows += 1
-            contents.positions += size.positions
             contents.fill += max(used / limit for used, limit in zip(size, plan.budget, strict=True))
             for example in (example for dialogue in row for example in dialogue):
                 contents.dialogues += 1

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,16 +37,6 @@ class AudioLMBackbone(CausalLMBackbone):
     model_class: str
     processor_class: str
     template_takes_lists = True  # of {"type": "audio"} and {"type": "text"} items, rather than one string
-
-    def __init__(
-        self,
-        name: str,
-        revision: str | None = None,
-        dtype: Literal["float32", "bfloat16"] = "float32",
-        chat_template: str | None = None,
-    ) -> None:
-        super().__init__(name, revision, dtype, chat_template)
-        self._speech_positions = lru_cache(maxsize=4096)(self._count_positions)
 
     def load(self) -> nn.Module:
         import transformers
@@ -98,6 +88,10 @@ class AudioLMBackbone(CausalLMBackbone):
         before, after = self.chat.around_speech(user.content or "", system, opens, clips_before)
         positions = self._speech_positions(round(user.clip.seconds * HEARING_RATE))
         return Passage.around_speech(before, [self.audio_id] * positions, after, user.clip)
+
+    @cached_property
+    def _speech_positions(self) -> Callable[[int], int]:
+        return lru_cache(maxsize=4096)(self._count_positions)
 
     def _count_positions(self, samples: int) -> int:
         token_ids = self._processed(self.chat.audio_token, [torch.zeros(samples)])["input_ids"]
