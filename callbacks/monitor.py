@@ -41,7 +41,9 @@ class Monitor(Callback):
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._show_progress and trainer.is_global_zero and "val/loss" in trainer.callback_metrics:
-            say(f"step {trainer.global_step}  validation loss {trainer.callback_metrics['val/loss']:.3f}")
+            metrics = trainer.callback_metrics
+            judged = f"  speech WER {metrics['val/speech_wer']:.3f}" if "val/speech_wer" in metrics else ""
+            say(f"step {trainer.global_step}  validation loss {metrics['val/loss']:.3f}{judged}")
 
     def _schedule_and_data(self, data: Any, step: int) -> dict[str, float]:
         drawn = data.stage_seconds

@@ -27,7 +27,7 @@ stages:
   next_token: {steps: 150, lr: 2.0e-3, final_lr: 5.0e-4, warmup: 0.1}
   mtp: {steps: 1100, lr: 2.0e-3, warmup: 0.05, block_sizes: {4: 0.9, 2: 0.05, 1: 0.05}}
 cka: {turns: 96}
-samples: {count: 2}
+samples: {count: 2, judged: 6}
 trainer:
   devices: 1
   val_check_interval: 250

@@ -23,6 +23,7 @@ data:
     asr: {shards: data/asr, weight: 10}
   val: data/val
   test: data/test
+  judge: openai/whisper-large-v3
   rows_per_step: 64
   row_positions: 2048
   row_audio_steps: 8192
@@ -31,6 +32,7 @@ stages:
   learn: {passes: 1, lr: 1.0e-4, final_lr: 1.0e-5, decay: cosine, warmup: 0.02}
   refine: {passes: 1, lr: 2.0e-5, final_lr: 2.0e-6, decay: cosine, warmup: 0.02}
 cocktail: {stage: refine, alpha: 0}
+samples: {judged: 32}
 trainer:
   strategy: zero2
   precision: bf16-mixed

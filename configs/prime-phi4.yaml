@@ -21,6 +21,7 @@ data:
     natural_questions: {shards: data/natural_questions, weight: 2}  # its hours are not known
   val: data/val
   test: data/test
+  judge: openai/whisper-large-v3
   rows_per_step: 64
   row_positions: 4096
   row_audio_steps: 4096
@@ -32,6 +33,7 @@ stages:
     lr: 1.0e-4
     block_sizes: {4: 0.8, 2: 0.1, 1: 0.1}
     weights: {libriheavy: 10}
+samples: {judged: 32}
 trainer:
   strategy: zero2
   precision: bf16-mixed

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from lightning import LightningDataModule
 
@@ -15,6 +15,8 @@ from voicegraft.datamodules.lanes import Lane, StreamPlan
 from voicegraft.datamodules.loaders import Cursors, RankStream, TrainingLoader, ValidationLoader, lanes_of
 from voicegraft.datamodules.packing import Size
 from voicegraft.errors import VoicegraftError
+from voicegraft.evaluation.judge import DEFAULT_JUDGE
+from voicegraft.evaluation.measures import Match
 from voicegraft.speech_codecs import CodecIdentity
 from voicegraft.training.ranks import Ranks
 from voicegraft.training.schedule import Schedule, Stage
@@ -47,7 +49,9 @@ class DialogueDataModule(LightningDataModule):
         train: str | dict[str, Source],
         val: str | dict[str, Source] | None = None,
         test: str | None = None,
-        test_match: Literal["exact", "last_word"] = "exact",
+        test_match: Match = "exact",
+        judge: str = DEFAULT_JUDGE,
+        language: str = "en",
         rows_per_step: int = 8,
         rows_per_batch: int = 1,
         row_positions: int = 2048,
@@ -67,6 +71,8 @@ class DialogueDataModule(LightningDataModule):
             val: The same, for validation. Every sample is used once, whatever its weight.
             test: The shards that `evaluate` uses by default.
             test_match: What of the reference `evaluate` asks of a correct answer, by default.
+            judge: The Whisper or CTC model that transcribes replies, in training and by default in `evaluate`.
+            language: The code of the replies' language, for the judge.
             rows_per_step: The global batch, whatever the number of devices.
             rows_per_batch: The most rows that one device takes at once. Accumulation follows from it.
             row_positions: A row's budget of backbone or LLM positions.
@@ -90,7 +96,7 @@ class DialogueDataModule(LightningDataModule):
         if min(num_workers, retries, max_damaged) < 0:
             raise VoicegraftError("data.num_workers, data.retries and data.max_damaged cannot be negative.")
         self.train, self.val, self.test = _named(train, "train"), _named(val or {}, "val"), test
-        self.test_match = test_match
+        self.test_match, self.judge, self.language = test_match, judge, language
         self.rows_per_step, self.rows_per_batch = rows_per_step, rows_per_batch
         self.budget, self.turns_per_dialogue = Size(row_positions, row_audio_steps), turns_per_dialogue
         self.lanes = lanes or _largest_divisor(rows_per_step, MOST_DEFAULT_LANES)

@@ -16,7 +16,7 @@ from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
 from voicegraft.models.drvoice import AddedToken, DrVoiceShape, LLMInputs, Targets
-from voicegraft.models.speech_output import speaker_number
+from voicegraft.models.speech_output import SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
 
 
@@ -153,7 +153,7 @@ class DrVoiceLayout(RowLayout):
                 joined("speakers", otherwise=idle),
                 joined("token_places", places, idle),
                 joined("previous", otherwise=idle),
-                joined("speech"),
+                SpeechTargets.of(joined("speech"), self.shape.codebooks, self.shape.codebook_size),
                 turn_lengths or [1],
             ),
         )

@@ -16,7 +16,7 @@ from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
 from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, StepInputs
-from voicegraft.models.speech_output import NO_TOKEN, speaker_number
+from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
 
 
@@ -50,7 +50,7 @@ class PrimeBatch(Batch):
     steps: StepInputs
     span_lengths: list[int]  # audio steps that attend to each other; positions restart with each span
     steps_by_slot: list[Tensor]
-    targets: Tensor  # [targets], slot by slot
+    targets: SpeechTargets  # slot by slot
 
     @property
     def modality(self) -> Tensor:
@@ -159,7 +159,9 @@ class PrimeLayout(RowLayout):
             steps=StepInputs(*map(torch.from_numpy, inputs)),
             span_lengths=span_lengths,
             steps_by_slot=[torch.from_numpy(steps[slots == slot]) for slot in range(self.shape.max_block_size)],
-            targets=torch.from_numpy(blocks[steps, slots]),
+            targets=SpeechTargets.of(
+                torch.from_numpy(blocks[steps, slots]), self.shape.codebooks, self.shape.codebook_size
+            ),
         )
 
 

@@ -48,7 +48,7 @@ class StateCache:
     def fetch(self, path: str, compute: Callable[[], Tensor], device: torch.device) -> Tensor:
         try:
             with open(path, "rb") as file:
-                return safetensors.torch.load(file.read())["states"].to(device)
+                return safetensors.torch.load(file.read())["states"].to(device, non_blocking=True)
         except (FileNotFoundError, SafetensorError):
             states = compute()
         data = safetensors.torch.save({"states": states.cpu().contiguous()})

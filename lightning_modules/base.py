@@ -1,7 +1,9 @@
 """What both methods share: the normalised loss, metrics, the optimizer and the model card."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,6 +17,7 @@ from voicegraft.datamodules.state_cache import CacheSettings, StateCache
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import Sampling, SpeechModel
 from voicegraft.lightning_modules.tally import Tally
+from voicegraft.models.compiled_layers import compile_layers
 from voicegraft.pretrained import require_fingerprint
 from voicegraft.saved_models import SavedModel
 from voicegraft.seeding import stable_seed
@@ -45,11 +48,14 @@ class SpeechModule(LightningModule, ABC):
     network: nn.Module
     layout: RowLayout
 
-    def __init__(self, codec: Codec | None, optimizer: AdamWSettings, speech_sampling: Sampling) -> None:
+    def __init__(
+        self, codec: Codec | None, optimizer: AdamWSettings, speech_sampling: Sampling, compile_layers: bool | None
+    ) -> None:
         super().__init__()
+        self._compiles = compile_layers
         self.named_codec, self.optimizer_settings, self.speech_sampling = codec, optimizer, speech_sampling
         self.left_out: list[str] = []  # parts of the network that keep their pretrained weights, and are not saved
-        self.step_metrics: dict[str, float] = {}  # of the latest optimizer step, over all ranks
+        self._step_metrics: Callable[[], dict[str, float]] = dict
         self._sample_losses: list[tuple[list[str], Tensor]] = []
 
     @property
@@ -78,6 +84,10 @@ class SpeechModule(LightningModule, ABC):
     @abstractmethod
     def score(self, batch: Any) -> tuple[Tensor, Tensor, Tensor]:
         """For each target: its cross-entropy, the same as the objective weights it, and whether it was predicted."""
+
+    @abstractmethod
+    def stacks(self) -> dict[str, Sequence[nn.Module]]:
+        """The layers that run over packed spans, by the name of their network."""
 
     @abstractmethod
     def shard_units(self) -> list[nn.Module]:
@@ -128,6 +138,7 @@ class SpeechModule(LightningModule, ABC):
             "speech_sampling": asdict(self.speech_sampling),
             "test_data": str(Path(test).absolute()) if test and ":" not in test else test,
             "test_match": self.data.test_match,
+            "judge": {"name": self.data.judge, "language": self.data.language},
             **self.method_card(),
         }
 
@@ -148,6 +159,14 @@ class SpeechModule(LightningModule, ABC):
     def setup(self, stage: str) -> None:
         for model in self.frozen_models():
             model.to(self.trainer.strategy.root_device)
+
+    def on_train_start(self) -> None:
+        if self._compiles or (self._compiles is None and self.device.type == "cuda"):
+            self.compile_stacks()
+
+    def compile_stacks(self) -> None:
+        for name, layers in self.stacks().items():
+            compile_layers(name, layers)
 
     def configure_optimizers(self) -> torch.optim.AdamW:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -179,8 +198,14 @@ class SpeechModule(LightningModule, ABC):
 
     def on_after_backward(self) -> None:
         if self._closes_step:
-            self.step_metrics = self._tally.metrics("train") | {"train/gradient_norm": self.strategy.gradient_norm()}
-            self.log("train/loss", self.step_metrics["train/loss"], logger=False, batch_size=1)
+            tally, norm = self._tally.over_ranks(), self.strategy.gradient_norm()
+            self._step_metrics = cache(lambda: tally.metrics("train") | {"train/gradient_norm": float(norm)})
+            self.log("train/loss", tally.objective(), logger=False, batch_size=1)
+
+    @property
+    def step_metrics(self) -> dict[str, float]:
+        """Of the latest optimizer step, over all ranks. The first look at them waits for the device."""
+        return self._step_metrics()
 
     def sample_losses(self) -> list[tuple[str, float]]:
         """The summed loss of each sample that this rank had in the latest step."""
@@ -193,7 +218,7 @@ class SpeechModule(LightningModule, ABC):
         self._score_into(self._validation, batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self._validation.metrics("val"), batch_size=1)
+        self.log_dict(self._validation.over_ranks().metrics("val"), batch_size=1)
 
     def _score_into(self, tally: Tally, batch: Batch) -> Tensor:
         with self.trainer.precision_plugin.forward_context():

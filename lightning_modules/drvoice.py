@@ -1,5 +1,6 @@
 """DrVoice: a text LLM learns to hear and to speak at 5 Hz."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal
@@ -19,7 +20,7 @@ from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.lightning_modules.base import AdamWSettings, SpeechModule
 from voicegraft.lightning_modules.weight_transfer import load_matching, speech_head_from_tts, with_voices_by_name
 from voicegraft.models.drvoice import DrVoiceNetwork, DrVoiceShape
-from voicegraft.models.packed_lm import PretrainedDecoder
+from voicegraft.models.scoped_lm import PretrainedDecoder
 from voicegraft.models.transformer import Transformer, TransformerShape
 from voicegraft.pretrained import decoder_layers
 from voicegraft.saved_models import SavedModel
@@ -52,6 +53,7 @@ class DrVoice(SpeechModule):
         speech_weight: float = 1.0,
         encoder_cache: CacheSettings = CacheSettings(),
         activation_checkpointing: bool = False,
+        compile_layers: bool | None = None,
         optimizer: AdamWSettings = AdamWSettings(),
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
     ) -> None:
@@ -75,10 +77,11 @@ class DrVoice(SpeechModule):
             speech_weight: Of the speech loss.
             encoder_cache: Keeps the frozen encoder's output, so it runs once for each clip.
             activation_checkpointing: Recompute activations to save memory.
+            compile_layers: Whether `torch.compile` runs on the layers. By default it does on a GPU.
             optimizer: AdamW's settings.
             speech_sampling: The model's default at inference.
         """
-        super().__init__(codec, optimizer, speech_sampling)
+        super().__init__(codec, optimizer, speech_sampling, compile_layers)
         weights = dict.fromkeys(PATTERNS, 1.0) if patterns is None else patterns
         if weights.keys() - PATTERNS.keys() or not any(weights.values()) or min(weights.values()) < 0:
             raise VoicegraftError(f"model.patterns needs weights of 0 or more, not all 0, for {', '.join(PATTERNS)}.")
@@ -183,15 +186,21 @@ class DrVoice(SpeechModule):
         if self.parts.trains_encoder:  # with no clip it hears one empty window, since ranks move in step
             blank = (1, encoder.feature_extractor.feature_size, encoder.feature_extractor.nb_max_frames)
             features = torch.cat([encoder.features(clip) for clip in clips]) if clips else torch.zeros(blank)
-            return features.to(self.device), [encoder.frame_count(clip) for clip in clips] or [0]
+            return features.to(self.device, non_blocking=True), [encoder.frame_count(clip) for clip in clips] or [0]
         if cache is None:
             return [encoder.frames(clip) for clip in clips]
         return [cache.fetch(self.layout.cache_path(clip), partial(encoder.frames, clip), self.device) for clip in clips]
 
+    def stacks(self) -> dict[str, Sequence[nn.Module]]:
+        llm, refiner = self.network.llm, self.network.speech_head.refiner
+        return {
+            "the LLM": decoder_layers(llm.get_decoder()),
+            "the speech head": list(refiner.blocks if refiner else ()),
+        }
+
     def shard_units(self) -> list[nn.Module]:
-        refiner = self.network.speech_head.refiner
-        own = list(refiner.blocks) if isinstance(refiner, Transformer) else []
-        return [layer for stack in self._pretrained_stacks(self.network) for layer in decoder_layers(stack)] + own
+        hearing = decoder_layers(self.network.encoder) if self.network.encoder else []
+        return [layer for stack in self.stacks().values() for layer in stack] + hearing
 
     def method_card(self) -> dict[str, Any]:
         shape = asdict(self.network.shape)

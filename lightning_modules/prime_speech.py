@@ -1,5 +1,6 @@
 """PRIME-Speech: a frozen speech-to-text model gets a voice."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -45,6 +46,7 @@ class PrimeSpeech(SpeechModule):
         text_noise: float = 0.0,
         tap_cache: CacheSettings = CacheSettings(),
         activation_checkpointing: bool = False,
+        compile_layers: bool | None = None,
         optimizer: AdamWSettings = AdamWSettings(),
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
     ) -> None:
@@ -65,10 +67,11 @@ class PrimeSpeech(SpeechModule):
             text_noise: The share of steps that read the text of a random position in the batch instead of their own.
             tap_cache: Keeps the taps of contexts that never change, so the backbone runs once for each.
             activation_checkpointing: Recompute the post-decoder's activations to save memory.
+            compile_layers: Whether `torch.compile` runs on the layers. By default it does on a GPU.
             optimizer: AdamW's settings.
             speech_sampling: The model's default at inference.
         """
-        super().__init__(codec, optimizer, speech_sampling)
+        super().__init__(codec, optimizer, speech_sampling, compile_layers)
         self.backbone, self.tap_layer, self.slot_decay = backbone, tap_layer, slot_decay
         self.codebook_weights, self.tap_cache = codebook_weights or [], tap_cache
         self.activation_checkpointing = activation_checkpointing
@@ -129,6 +132,9 @@ class PrimeSpeech(SpeechModule):
     def frozen_models(self) -> list[nn.Module]:
         return [self.backbone.model]
 
+    def stacks(self) -> dict[str, Sequence[nn.Module]]:
+        return {"the backbone": self.backbone.layers, "the post-decoder": list(self.network.post_decoder.blocks)}
+
     def on_fit_start(self) -> None:
         self.tap_layer = self.tap_layer or max(1, round(len(self.backbone.layers) * 2 / 3))
         self.layout.cache = self.open_cache(
@@ -141,8 +147,7 @@ class PrimeSpeech(SpeechModule):
             taps, embeddings, batch.steps, batch.span_lengths, batch.steps_by_slot, batch.targets
         )
         weights = self.codebook_weights + [1.0] * (self.codec.codebooks - len(self.codebook_weights))
-        codebooks = self.network.mtp_head.output.codebook_of(batch.targets)
-        return loss, loss * torch.tensor(weights).to(loss.device, non_blocking=True)[codebooks], correct
+        return loss, loss * torch.tensor(weights).to(loss.device, non_blocking=True)[batch.targets.codebook], correct
 
     def _taps(self, batch: PrimeBatch) -> Tensor:
         """[reply tokens, width]. A cached context runs alone, so its tap is the same whichever batch first met it."""

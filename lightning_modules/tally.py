@@ -1,6 +1,7 @@
 """Sums of losses and hits, by source and by term of the loss. Sums, unlike means, do not depend on the ranks."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 import torch.distributed as dist
@@ -21,16 +22,23 @@ class Tally:
         values = torch.stack([torch.ones_like(loss), loss, weighted_loss, correct], dim=1).detach().double()
         self._sums.index_add_(0, sources * len(self._terms) + batch.target_terms, values)
 
-    def metrics(self, prefix: str) -> dict[str, float]:
-        """Over all ranks, which must all call it."""
-        sums = self._sums.clone()
+    def over_ranks(self) -> Self:
+        """Adds up all ranks' sums. Each must call it, once."""
         if dist.is_initialized():
-            dist.all_reduce(sums)
-        sums = sums.cpu().view(len(self._sources), len(self._terms), 4)
+            dist.all_reduce(self._sums)
+        return self
+
+    def objective(self) -> Tensor:
+        """On the device."""
+        counts, _, weighted, _ = self._sums.view(len(self._sources), len(self._terms), 4).sum(dim=0).T
+        weights = torch.tensor(list(self._terms.values()), dtype=torch.float64).to(counts.device, non_blocking=True)
+        return (weights * weighted / counts.clamp(min=1)).sum()
+
+    def metrics(self, prefix: str) -> dict[str, float]:
+        sums = self._sums.cpu().view(len(self._sources), len(self._terms), 4)
         by_term = dict(zip(self._terms, sums.sum(dim=0).tolist(), strict=True))
         by_source = dict(zip(self._sources, sums.sum(dim=1).tolist(), strict=True))
-        parts = [self._terms[name] * weighted / count for name, (count, _, weighted, _) in by_term.items() if count]
-        metrics = {f"{prefix}/loss": sum(parts)} if parts else {}
+        metrics = {f"{prefix}/loss": float(self.objective())} if sums[..., 0].any() else {}
         for kind, groups in (("", by_term), ("source_", by_source)):
             for name, (count, loss, _, hits) in groups.items():
                 if count:

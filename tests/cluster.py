@@ -78,7 +78,7 @@ class Run:
                 environment |= {"SLURM_NTASKS": str(ranks), "SLURM_NNODES": str(ranks), "SLURM_NTASKS_PER_NODE": "1"}
                 environment |= {"SLURM_PROCID": str(rank), "SLURM_NODEID": str(rank), "SLURM_LOCALID": "0"}
             else:
-                environment |= {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
+                environment |= {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
             processes.append(_context.Process(target=_rank, args=(self.arguments(*layout, *options), environment, log)))
             processes[-1].start()
         return processes, log

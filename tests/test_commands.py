@@ -16,13 +16,9 @@ import torch
 from tests.cluster import Run
 from tests.support import command, corpus, refusal, result, tone
 from voicegraft import configs
-from voicegraft.audio import Audio
 from voicegraft.backbones import Backbone, TinyBackbone, WhisperBackbone
 from voicegraft.cli.main import main
 from voicegraft.cli.recipe_parser import parse_job
-from voicegraft.corpus.shard_reader import ShardSet
-from voicegraft.evaluation.judge import WhisperJudge
-from voicegraft.evaluation.scoring import Scorer, TurnResult
 from voicegraft.saved_models import checkpoint_path
 
 ROOT = Path(__file__).parent.parent
@@ -135,27 +131,6 @@ def test_the_demo_runs_on_real_models_and_is_scored(tmp_path):
     assert scores["speech_wer"] == pytest.approx(jiwer.wer(said, heard))
     assert "no audio" in refusal("speak", tmp_path, "--text=hello", "--out", tmp_path / "r.wav")
     assert "not interchangeable" in refusal("evaluate", tmp_path, "--data", corpus(tmp_path / "tones", 1))
-
-
-@pytest.mark.parametrize(("match", "accuracies"), [("exact", (1, 1 / 3)), ("last_word", (1, 2 / 3))])
-def test_scores(match, accuracies):
-    said = "After six comes seven."
-    heard = ("after 6 comes 7", "after 6 cons 7", "after 7 comes 6")
-    results = [TurnResult("x", 1, said, said, {}, each, said, "end", each == heard[0]) for each in heard]
-    scores = Scorer(None, WhisperJudge("openai/whisper-tiny", "en", torch.device("cpu")), None).summarise(
-        results, match
-    )
-    assert (scores["text_accuracy"], scores["speech_accuracy"]) == accuracies
-    assert (scores["speech_wer"], scores["codec_floor_wer"], scores["text_preserved"]) == (0.25, 0, 1 / 3)
-
-
-def test_the_judge_hears_long_audio_whole_and_normalises_numbers():
-    judge = WhisperJudge("openai/whisper-tiny", "en", torch.device("cpu"))
-    turn = next(iter(ShardSet.open("packaged:test"))).turns[0]
-    speech = turn.clip.audio.samples
-    heard = judge.transcribe(Audio(torch.cat([speech, torch.zeros(28 * 16000), speech]), 16000))
-    assert judge.normalise(heard).count(judge.normalise(turn.transcript).split()[-1]) == 2
-    assert judge.normalise("Seven chairs!") == judge.normalise("7 chairs")
 
 
 OVERLAYS = {

@@ -15,7 +15,6 @@ from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import ReplyOptions
 from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.lightning_modules import DrVoice
-from voicegraft.models.packed_lm import RowPlan
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.training.schedule import Stage
 
@@ -122,19 +121,6 @@ def test_packed_dialogues_cannot_affect_each_other(variant):
     others = [[spoken_exchange("x" * n, "other", 3 + n, seed=n)] for n in range(1, 12)]
     packed = losses(module, *others[:5], turns, *others[5:], sample=5)
     torch.testing.assert_close(packed, losses(module, turns), atol=2e-4, rtol=2e-4)
-
-
-@pytest.mark.parametrize("share_rows", [True, False])
-@pytest.mark.parametrize("seed", range(5))
-def test_rows_give_each_span_its_own_places_and_positions(seed, share_rows):
-    lengths = random.Random(seed).choices(range(1, 30), k=25)
-    plan, values = RowPlan(lengths, share_rows, torch.device("cpu")), torch.randn(sum(lengths), 3)
-    inputs = plan.inputs(values)
-    assert torch.equal(plan.flatten(inputs["inputs_embeds"]), values)
-    if share_rows:
-        assert plan.flatten(inputs["position_ids"]).tolist() == [n for length in lengths for n in range(length)]
-    else:
-        assert len(inputs["inputs_embeds"]) == len(lengths)
 
 
 def test_the_llm_runs_at_five_hertz():

@@ -11,7 +11,7 @@ from tests.support import ToneCodec, refusal, result, tone
 from voicegraft.audio import read_audio
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.storage import PACKAGED_ROOT
-from voicegraft.evaluation.judge import WhisperJudge
+from voicegraft.evaluation.judge import load_judge
 
 TONES = "--codec=tests.support.ToneCodec"
 GOOD = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello", "audio": "a.wav"}]}
@@ -132,8 +132,8 @@ def test_piper_and_mimi_make_speech_that_whisper_understands(tmp_path):
     shards = ShardSet.open(str(tmp_path / "out"))
     ((user, reply),) = next(iter(shards)).exchanges
     assert (user.content, user.transcript, shards.codec.token_rate) == (None, sentence, 100)
-    judge = WhisperJudge("openai/whisper-base", "en", torch.device("cpu"))
-    assert judge.normalise(judge.transcribe(shards.codec.load().decode(reply.tokens))) == judge.normalise(sentence)
+    judge = load_judge("openai/whisper-base", "en", torch.device("cpu"))
+    assert judge.normalise(judge.transcribe([shards.codec.load().decode(reply.tokens)])[0]) == judge.normalise(sentence)
 
 
 def test_the_packaged_corpus_is_small_and_its_splits_share_no_sentence():

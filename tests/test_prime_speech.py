@@ -135,7 +135,7 @@ def test_mtp_targets_never_cross_a_turn(seed):
         own = (steps >= first) & (steps < first + length)
         place = (steps[own] - first) * k + batch.target_terms[own]
         assert sorted(place.tolist()) == list(range(len(tokens) + 1))
-        assert batch.targets[own][place.argsort()].tolist() == [*tokens.tolist(), 16]
+        assert batch.targets.tokens[own][place.argsort()].tolist() == [*tokens.tolist(), 16]
         assert set(batch.target_samples[own].tolist()) == {sample}
         assert batch.steps.previous_block[first].tolist() == [-1] * 4
         first += length
@@ -145,7 +145,7 @@ def test_mtp_targets_never_cross_a_turn(seed):
 def test_the_end_token_is_learned_and_obeyed_in_every_slot(slot):
     module, tokens = build(), speech(8 + slot)
     batch = module.layout.collate([[[example(module, exchange("q", "", tokens), 4)]]])
-    assert batch.target_terms[batch.targets == 16].tolist() == [slot]
+    assert batch.target_terms[batch.targets.tokens == 16].tolist() == [slot]
     optimizer = torch.optim.Adam(module.parameters(), lr=0.02)
     for _ in range(40):
         optimizer.zero_grad()
@@ -213,5 +213,5 @@ def test_refusals():
         speaking(module, [4, 1]).conversation(ReplyOptions(k=2))
     with pytest.raises(UnusableSample, match="no reply has speech"):
         example(module, exchange("q", "only text"), 1)
-    with pytest.raises(UnusableSample, match="outgrown"):
+    with pytest.raises(UnusableSample, match="longer than the model's 8192 positions"):
         speaking(module).conversation().reply(Turn("user", "x" * 9000))

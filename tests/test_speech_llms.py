@@ -48,10 +48,8 @@ def test_whisper_and_a_text_model_conform_too():
 
 def test_the_suite_catches_a_leak_and_a_wrong_prompt(folder_of):
     class Leaky(TinyBackbone):
-        isolates_packed_dialogues = True
-
-        def packed_positions(self, position_ids):
-            return torch.arange(position_ids.shape[1]).expand_as(position_ids)
+        def run(self, grid):
+            self.model(grid.token_ids)
 
     class Uncounted(Qwen2AudioBackbone):
         def prompt(self, user, system, opens, clips_before=0):

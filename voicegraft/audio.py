@@ -1,6 +1,8 @@
 """Mono fp32 waveforms: reading, resampling and writing."""
 
 import io
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal
@@ -17,9 +19,12 @@ from voicegraft.files import atomic_write
 
 HEARING_RATE = 16_000  # what speech encoders take, and so what shards store
 MAX_CLIP_SECONDS = 3600
+RATES = range(1000, 400_000)
+LARGEST_KERNEL, BLOCK_FRAMES = 2**23, 2**16
 OPUS_BIT_RATE = 12_000
 LENGTH_SLACK_SECONDS = 0.25  # manifests round their durations, and lossy formats pad
 AudioFormat = Literal["flac", "opus"]
+Downmix = Callable[[np.ndarray, int], np.ndarray]  # [frames, channels] at a rate, to [frames]
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Audio:
     def at_rate(self, rate: int) -> Tensor:
         if rate == self.rate:
             return self.samples
+        if self.rate * rate // math.gcd(self.rate, rate) ** 2 > LARGEST_KERNEL:  # torchaudio's would take gigabytes
+            resampler = av.AudioResampler("flt", "mono", rate)
+            frames = [*resampler.resample(_frame(self.samples.numpy(), self.rate)), *resampler.resample(None)]
+            return torch.cat([torch.zeros(0), *(torch.from_numpy(frame.to_ndarray()[0]) for frame in frames)])
         with torch.autocast("cpu", enabled=False):
             return torchaudio.functional.resample(self.samples, self.rate, rate)
 
@@ -48,9 +57,7 @@ class Audio:
             # Not soundfile, whose Ogg streams get a random serial number: the same audio must give the same bytes.
             with av.open(buffer, "w", format="ogg", options={"fflags": "+bitexact"}) as file:
                 stream = file.add_stream("libopus", rate=self.rate, layout="mono", bit_rate=OPUS_BIT_RATE)
-                frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
-                frame.sample_rate = self.rate
-                file.mux([*stream.encode(frame), *stream.encode(None)])
+                file.mux([*stream.encode(_frame(samples, self.rate)), *stream.encode(None)])
         else:
             soundfile.write(buffer, samples, self.rate, format="FLAC", subtype="PCM_16")
         return buffer.getvalue()
@@ -58,6 +65,12 @@ class Audio:
     def save_wav(self, path: Path) -> None:
         with atomic_write(path) as partial:
             soundfile.write(partial, self._within_full_scale().numpy(), self.rate, format="WAV", subtype="PCM_16")
+
+
+def _frame(samples: np.ndarray, rate: int) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples[None]), format="flt", layout="mono")
+    frame.sample_rate = rate
+    return frame
 
 
 def read_audio(
@@ -69,20 +82,29 @@ def read_audio(
 ) -> Audio:
     """A file, or a stretch of it that is found by seeking. Channels are averaged unless one is named."""
     name = "the audio" if isinstance(source, bytes) else str(source)
+
+    def mono(block: np.ndarray, rate: int) -> np.ndarray:
+        """Block by block, so that many channels take no more memory than one."""
+        if rate not in RATES:
+            raise VoicegraftError(f"{name} has a sample rate of {rate} Hz, outside {RATES.start} to {RATES.stop}")
+        if channel is not None and not 0 <= channel < block.shape[1]:
+            raise VoicegraftError(f"{name} has no channel {channel}")
+        return block.mean(axis=1) if channel is None else block[:, channel].copy()
+
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             header = file.read(8)
             file.seek(0)
             container = "mov" if header[4:] == b"ftyp" else "matroska" if header[:4] == b"\x1aE\xdf\xa3" else None
             wanted = min(MAX_CLIP_SECONDS + 1, duration or MAX_CLIP_SECONDS + 1)
-            channels, rate = _demux(file, container, start, wanted) if container else _read(file, start, wanted)
+            samples, rate = (
+                _demux(file, container, start, wanted, mono) if container else _read(file, start, wanted, mono)
+            )
     except FileNotFoundError as error:
         raise VoicegraftError(f"{name} does not exist") from error
     except (soundfile.LibsndfileError, av.FFmpegError, OSError, ValueError, IndexError) as error:
         raise VoicegraftError(f"{name} is not readable wav, flac, mp3, ogg, opus, m4a or webm") from error
-    if channel is not None and not 0 <= channel < channels.shape[1]:
-        raise VoicegraftError(f"{name} has no channel {channel}")
-    audio = Audio(torch.from_numpy(channels.mean(axis=1) if channel is None else channels[:, channel].copy()), rate)
+    audio = Audio(torch.from_numpy(samples), rate)
     problems = {
         f"ends before {start + (duration or 0):g} s": bool(duration and not may_be_shorter)
         and audio.seconds < wanted - LENGTH_SLACK_SECONDS,
@@ -96,24 +118,29 @@ def read_audio(
     return audio
 
 
-def _read(file: IO[bytes], start: float, seconds: float) -> tuple[np.ndarray, int]:
+def _read(file: IO[bytes], start: float, seconds: float, mono: Downmix) -> tuple[np.ndarray, int]:
     with soundfile.SoundFile(file) as sound:
         if start:
             sound.seek(min(round(start * sound.samplerate), sound.frames))
-        return sound.read(round(seconds * sound.samplerate), dtype="float32", always_2d=True), sound.samplerate
+        parts, left = [np.zeros(0, np.float32)], round(seconds * sound.samplerate)
+        while len(block := sound.read(min(left, BLOCK_FRAMES), dtype="float32", always_2d=True)):
+            parts.append(mono(block, sound.samplerate))
+            left -= len(block)
+        return np.concatenate(parts), sound.samplerate
 
 
-def _demux(file: IO[bytes], container: str, start: float, seconds: float) -> tuple[np.ndarray, int]:
+def _demux(file: IO[bytes], container: str, start: float, seconds: float, mono: Downmix) -> tuple[np.ndarray, int]:
     """m4a and webm. Naming the container keeps FFmpeg from following a playlist to other files."""
     with av.open(file, "r", format=container) as opened:
         stream, to_float = opened.streams.audio[0], av.AudioResampler(format="fltp")
         if start > 1:
             opened.seek(round((start - 1) * av.time_base))
-        parts, first_time = [], None
+        parts, first_time, decoded = [], None, 0.0
         for frame in opened.decode(stream):
             first_time = (frame.time or 0.0) if first_time is None else first_time
-            parts += [converted.to_ndarray().T for converted in to_float.resample(frame)]
-            if (frame.time or 0.0) > start + seconds:
+            parts += [mono(converted.to_ndarray().T, frame.rate) for converted in to_float.resample(frame)]
+            decoded += frame.samples / frame.rate  # counted too, since a file's timestamps may stand still
+            if decoded > start + seconds + 1 or (frame.time or 0.0) > start + seconds:
                 break
         first = round((start - (first_time or 0.0) * (start > 1)) * stream.rate)
         return np.concatenate(parts)[first : first + round(seconds * stream.rate)], stream.rate

@@ -28,6 +28,10 @@ def without_weights() -> Iterator[None]:
         _planning.reset(token)
 
 
+def inference_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
+
+
 def load_pretrained(loader: Any, name: str, revision: str | None = None, **options: Any) -> Any:
     """`loader.from_pretrained`, for a tokenizer, processor or config."""
     try:
@@ -46,7 +50,7 @@ def load_weights(loader: Any, name: str, revision: str | None = None, dtype: tor
         with torch.device("meta"):
             return (getattr(loader, "from_config", None) or loader._from_config)(config, dtype=dtype).eval()
     model, report = load_pretrained(loader, name, revision, dtype=dtype, output_loading_info=True)
-    _require_complete(name, report["missing_keys"])
+    require_complete(name, report["missing_keys"])
     return model.eval()
 
 
@@ -63,17 +67,17 @@ def load_with_adapter(loader: Any, name: str, revision: str | None, dtype: torch
         for file in (file for file in folder.iterdir() if not file.name.startswith("adapter_")):
             Path(without_adapter, file.name).symlink_to(file.resolve())
         model, report = load_pretrained(loader, without_adapter, dtype=dtype, output_loading_info=True)
-    _require_complete(name, report["missing_keys"])
+    require_complete(name, report["missing_keys"])
     try:
         report = model.load_adapter(str(folder / adapter), adapter_name=ADAPTER_NAME)
     except (OSError, ValueError) as error:
         raise VoicegraftError(f"Cannot load the speech adapter in {folder / adapter}: {error}") from error
-    _require_complete(f"The speech adapter of {name}", report.missing_keys)
+    require_complete(f"The speech adapter of {name}", report.missing_keys)
     model.set_adapter(ADAPTER_NAME)
     return model.eval()
 
 
-def _require_complete(name: str, missing: Collection[str]) -> None:
+def require_complete(name: str, missing: Collection[str]) -> None:
     """transformers fills missing weights at random."""
     if missing:
         raise VoicegraftError(f"{name} lacks {len(missing)} weights, such as {min(missing)}.")

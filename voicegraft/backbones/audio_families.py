@@ -40,9 +40,6 @@ class Qwen25OmniBackbone(AudioLMBackbone):
     def longest_clip_seconds(self) -> float:
         return self.processor.feature_extractor.chunk_length
 
-    def packed_positions(self, position_ids: Tensor) -> Tensor:
-        return position_ids.expand(4, -1, -1)  # one row for the mask and three for its rotary axes
-
 
 class GraniteSpeechBackbone(AudioLMBackbone):
     """If the model has a LoRA, it is on for typed turns too, so that a conversation's cache stays valid."""

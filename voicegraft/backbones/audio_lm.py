@@ -141,7 +141,7 @@ class AudioLMBackbone(CausalLMBackbone):
         is_speech = grid.modality == Modality.USER_SPEECH
         embeddings = self.embed(grid.token_ids.masked_fill(is_speech, 0))  # the placeholder may have no embedding
         if grid.clips:
-            embeddings[is_speech.to(self.device)] = torch.cat(list(map(self.hear, grid.clips))).to(embeddings.dtype)
+            embeddings = grid.with_speech(embeddings, torch.cat(list(map(self.hear, grid.clips))))
         return {"inputs_embeds": embeddings}
 
     @torch.no_grad()

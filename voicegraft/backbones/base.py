@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.component import Component
 from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.models.stepper import Capture
 from voicegraft.pretrained import weights_fingerprint
 
 
@@ -27,6 +28,10 @@ class TextStream(ABC):
     @abstractmethod
     def feed(self, passage: Passage) -> Tensor:
         """Append a passage and return the next token's logits, [vocabulary]."""
+
+
+# Appends a passage to each stream. Returns a layer's newest states, [streams, width], and the next tokens' logits.
+Feeder = Callable[[Sequence[TextStream], Sequence[Passage]], tuple[Tensor, Tensor]]
 
 
 class Backbone(Component, ABC):
@@ -95,13 +100,24 @@ class Backbone(Component, ABC):
                 passages.append(Passage.of(self.reply_ids(turn.content or ""), Modality.REPLY))
         return passages
 
+    def feeder(self, layer: int, capture: Capture | None = None) -> Feeder:
+        """Override it to feed the streams in one pass."""
+
+        def feed(streams: Sequence[TextStream], passages: Sequence[Passage]) -> tuple[Tensor, Tensor]:
+            taps: list[Tensor] = []
+            with self.watching([layer], lambda _, output: taps.append(output[0, -1])):
+                logits = [stream.feed(passage) for stream, passage in zip(streams, passages, strict=True)]
+            return torch.stack(taps), torch.stack(logits)
+
+        return feed
+
     def speech_mean(self, clip: Clip) -> Tensor | None:
         """The mean speech-encoder output, if the model has such an encoder."""
         return None
 
     @property
     def isolates_packed_dialogues(self) -> bool:
-        """Whether restarting position ids keeps the dialogues of one row apart. If not, each gets its own row."""
+        """Whether `run` takes all dialogues as one row, and keeps them apart. If not, each gets its own row."""
         return False
 
     @cached_property
@@ -121,15 +137,14 @@ class Backbone(Component, ABC):
         return self.model.get_input_embeddings().weight.shape[1]
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.model.get_input_embeddings()(token_ids.to(self.device))
+        return self.model.get_input_embeddings()(token_ids.to(self.device, non_blocking=True))
 
     @torch.no_grad()
     def reply_states(self, rows: Sequence[Sequence[Passage]], layers: Sequence[int]) -> list[Tensor]:
         """For each layer, [reply tokens, width]: the states that predict them. No deeper layer runs."""
-        if not self.isolates_packed_dialogues:
-            rows = [[dialogue] for row in rows for dialogue in row]
-        grid = Grid.pack(rows)
-        index = grid.predicting_index.to(self.device)
+        dialogues = [dialogue for row in rows for dialogue in row]
+        grid = Grid.pack([dialogues] if self.isolates_packed_dialogues else [[each] for each in dialogues])
+        index = grid.predicting_index.to(self.device, non_blocking=True)
         states: dict[int, Tensor] = {}
 
         def keep(layer: int, output: Tensor) -> None:

@@ -7,11 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from voicegraft.backbones.base import Backbone, TextStream
+from voicegraft.backbones.base import Backbone, Feeder, TextStream
 from voicegraft.backbones.chat_format import ChatFormat
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import UnusableSample
+from voicegraft.models.attention import Spans
+from voicegraft.models.scoped_lm import admit_scopes, lm_options, new_cache, run_lm, takes_scopes
+from voicegraft.models.stepper import Capture, Stepper
 from voicegraft.pretrained import decoder_layers, load_pretrained, load_weights
 
 
@@ -36,6 +39,10 @@ class CausalLMBackbone(Backbone):
         from transformers import AutoModelForCausalLM
 
         return load_weights(AutoModelForCausalLM, self.name, self.revision, getattr(torch, self.dtype))
+
+    @cached_property
+    def model(self) -> Any:
+        return admit_scopes(self.load().eval().requires_grad_(False))
 
     def release(self) -> Any:
         """Hands the weights over for training, in fp32. Asking for `model` afterwards reads them again."""
@@ -89,35 +96,49 @@ class CausalLMBackbone(Backbone):
         return self.chat.text(token_ids)
 
     def run(self, grid: Grid) -> None:
-        # transformers isolates packed dialogues only with restarting positions, no mask and no cache.
-        positions = self.packed_positions(grid.position_ids.to(self.device))
-        packing = {"position_ids": positions} if self.isolates_packed_dialogues else {}
-        self.model.get_decoder()(**self.inputs(grid), use_cache=False, **packing)
-
-    def packed_positions(self, position_ids: Tensor) -> Tensor:
-        return position_ids
+        packs = self.isolates_packed_dialogues
+        options = lm_options(Spans(grid.lengths, self.device)) if packs else {"use_cache": False}
+        self.model.get_decoder()(**self.inputs(grid), **options)
 
     def inputs(self, grid: Grid) -> dict[str, Tensor]:
-        """The model's input arguments. An adapter that hears puts its speech in here."""
-        return {"input_ids": grid.token_ids.to(self.device)}
+        """The model's one input, by its name. An adapter that hears puts its speech in here."""
+        return {"input_ids": grid.token_ids.to(self.device, non_blocking=True)}
 
     @cached_property
     def isolates_packed_dialogues(self) -> bool:
-        """Measured, since architectures that ignore position ids leak without any error."""
-        if self.device.type == "meta":
-            return False
-        positions = self.packed_positions(torch.tensor([[0, 1, 2, 0, 1]], device=self.device))
-        options = {"position_ids": positions, "use_cache": False}
-        rows = torch.tensor([[[3, 4, 5, 9, 8]], [[12, 13, 14, 9, 8]]], device=self.device)
-        try:
-            with torch.no_grad():
-                one, other = (self.model.get_decoder()(input_ids=row, **options)[0] for row in rows)
-        except (TypeError, ValueError):
-            return False
-        return torch.allclose(one[:, 3:], other[:, 3:], rtol=1e-5, atol=1e-6)
+        return takes_scopes(self.model)
 
     def open_stream(self) -> TextStream:
         return _CausalStream(self)
+
+    def feeder(self, layer: int, capture: Capture | None = None) -> Feeder:
+        def forward(scope: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
+            named, taps = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}, []
+            with self.watching([layer], lambda _, output: taps.append(scope.last(output[0]))):
+                _, logits = run_lm(self.model, scope.last, **named, **lm_options(scope))
+            return taps[-1], logits
+
+        stepper, one_by_one = Stepper("the backbone", forward, capture), super().feeder(layer)
+
+        def feed(streams: Sequence[Any], passages: Sequence[Passage]) -> tuple[Tensor, Tensor]:
+            if not isinstance(streams[0], _CausalStream):  # a subclass's own
+                return one_by_one(streams, passages)
+            lengths = [stream.length + len(passage) for stream, passage in zip(streams, passages, strict=True)]
+            if min(lengths) <= self._rotary_switch < max(lengths):
+                return one_by_one(streams, passages)
+            for stream, length in zip(streams, lengths, strict=True):
+                stream.length = length
+            (inputs,) = self.inputs(Grid.pack([passages])).values()
+            taps, logits = stepper([stream.cache for stream in streams], list(map(len, passages)), inputs[0])
+            return taps, logits
+
+        return feed
+
+    @cached_property
+    def _rotary_switch(self) -> int:
+        """LongRoPE changes its frequencies for a whole pass once any position in it lies past this."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
     @torch.no_grad()
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
@@ -145,14 +166,7 @@ class CausalLMBackbone(Backbone):
 
 class _CausalStream(TextStream):
     def __init__(self, backbone: CausalLMBackbone) -> None:
-        from transformers import DynamicCache
-
-        self.backbone = backbone
-        self.cache = DynamicCache(config=backbone.model.config)
+        self.backbone, self.cache = backbone, new_cache(backbone.model, backbone.isolates_packed_dialogues)
 
     def feed(self, passage: Passage) -> Tensor:
-        inputs = self.backbone.inputs(Grid.pack([[passage]]))
-        self.length += len(passage)
-        # transformers 5.17 silently ignores the newer name `cache=`.
-        output = self.backbone.model(**inputs, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
-        return output.logits[0, -1]
+        return self.backbone.feeder(len(self.backbone.layers))([self], [passage])[1][0]

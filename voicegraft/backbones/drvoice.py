@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from voicegraft.backbones.causal_lm import CausalLMBackbone
 from voicegraft.backbones.chat_format import ChatFormat
 from voicegraft.backbones.drvoice_parts import METHOD, PATTERNS, DrVoiceParts
-from voicegraft.backbones.passage import Grid, Modality, Passage
+from voicegraft.backbones.passage import Grid, Passage
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import VoicegraftError
 from voicegraft.models.drvoice import DrVoiceNetwork
@@ -56,7 +56,7 @@ class DrVoiceBackbone(CausalLMBackbone):
         embeddings = self.embed(grid.token_ids)
         if grid.clips:
             heard = network.adapter(parts.hear(network, Passage(clips=grid.clips)))
-            embeddings[grid.modality.to(self.device) == Modality.USER_SPEECH] = heard.to(embeddings.dtype)
+            embeddings = grid.with_speech(embeddings, heard)
         return {"inputs_embeds": embeddings}
 
     def speech_mean(self, clip: Clip) -> Tensor:

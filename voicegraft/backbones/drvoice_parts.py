@@ -15,7 +15,7 @@ from voicegraft.backbones.speech_encoder import WhisperEncoder
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.models.drvoice import AddedToken, DrVoiceNetwork, DrVoiceShape
-from voicegraft.models.packed_lm import PretrainedDecoder
+from voicegraft.models.scoped_lm import LMTraits, PretrainedDecoder, has_plain_logits
 from voicegraft.pretrained import require_fingerprint, weights_fingerprint
 
 METHOD = "drvoice"
@@ -52,14 +52,13 @@ class LLMFacts:
     vocabulary: int
     max_positions: int
     end_ids: frozenset[int]
-    isolates: bool
+    traits: LMTraits
 
     @classmethod
     def of(cls, llm: CausalLMBackbone) -> Self:
         vocabulary = llm.model.get_input_embeddings().weight.shape[0]
-        return cls(
-            llm.fingerprint, vocabulary, llm.max_positions, llm.configured_end_ids, llm.isolates_packed_dialogues
-        )
+        traits = LMTraits(llm.isolates_packed_dialogues, has_plain_logits(llm.model))
+        return cls(llm.fingerprint, vocabulary, llm.max_positions, llm.configured_end_ids, traits)
 
 
 @dataclass(frozen=True)
@@ -101,14 +100,16 @@ class DrVoiceParts:
 
     def new_network(self, shape: DrVoiceShape) -> DrVoiceNetwork:
         """In fp32, from the pretrained weights."""
-        isolates, refiner, encoder = self.facts.isolates, None, None
+        traits, refiner, encoder = self.facts.traits, None, None
         if self.speech_head_lm and self.head_facts:
-            refiner = PretrainedDecoder(self.speech_head_lm.release().get_decoder(), self.head_facts.isolates)
+            refiner = PretrainedDecoder(
+                self.speech_head_lm.release().get_decoder(), self.head_facts.traits.takes_scopes
+            )
         if self.trains_encoder:
             encoder = self.encoder.load().float().requires_grad_()
             encoder.embed_positions.requires_grad_(False)
             encoder.layerdrop = 0.0  # a skipped layer would leave ranks with unlike gradients
-        return DrVoiceNetwork(shape, self.llm.release(), isolates, refiner, encoder)
+        return DrVoiceNetwork(shape, self.llm.release(), traits, refiner, encoder)
 
     def reread_llm(self) -> nn.Module:
         """The base LLM from its source, on the CPU."""

@@ -55,21 +55,25 @@ class Passage:
 class Grid:
     token_ids: Tensor  # [rows, positions]
     modality: Tensor  # [rows, positions]
-    position_ids: Tensor  # [rows, positions], restarting at each dialogue and at the padding
+    lengths: tuple[int, ...]  # of the passages, row by row
     clips: tuple[Clip, ...]
 
     @classmethod
     def pack(cls, rows: Sequence[Sequence[Passage]]) -> "Grid":
         joined = [Passage.join(row) for row in rows]
         width = max(map(len, joined))
-        padded = [[*row, Passage.of([0] * (width - sum(map(len, row))), Modality.PADDING)] for row in rows]
-        whole = [Passage.join(row) for row in padded]
+        whole = [Passage.join([row, Passage.of([0] * (width - len(row)), Modality.PADDING)]) for row in joined]
         return cls(
             torch.tensor([row.token_ids for row in whole]),
             torch.tensor([row.modality for row in whole]),
-            torch.stack([torch.cat([torch.arange(len(passage)) for passage in row]) for row in padded]),
+            tuple(len(passage) for row in rows for passage in row),
             Passage.join(joined).clips,
         )
+
+    def with_speech(self, embeddings: Tensor, heard: Tensor) -> Tensor:
+        """`embeddings` with `heard`, [positions, width], where users speak."""
+        places = (self.modality.flatten() == Modality.USER_SPEECH).nonzero()[:, 0].to(heard.device, non_blocking=True)
+        return embeddings.flatten(0, 1).index_copy(0, places, heard.to(embeddings.dtype)).view_as(embeddings)
 
     @property
     def predicting_index(self) -> Tensor:

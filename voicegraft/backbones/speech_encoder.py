@@ -67,5 +67,5 @@ class WhisperEncoder(Component):
     @torch.no_grad()
     def frames(self, clip: Clip) -> Tensor:
         """[frames, width] from the frozen weights."""
-        features = self.features(clip).to(self.model.device, self.model.dtype)
+        features = self.features(clip).to(self.model.device, self.model.dtype, non_blocking=True)
         return self.model(features)[0].flatten(0, 1)[: self.frame_count(clip)].clone()

@@ -112,7 +112,7 @@ class WhisperBackbone(Backbone):
         return self.processor.tokenizer.decode(list(token_ids), skip_special_tokens=True).strip()
 
     def features(self, audio: Audio) -> Tensor:
-        return log_mel(self.processor.feature_extractor, [audio]).to(self.device, self.model.dtype)
+        return log_mel(self.processor.feature_extractor, [audio]).to(self.device, self.model.dtype, non_blocking=True)
 
     def hear(self, clip: Clip) -> Tensor:
         """[1, 1500, width]"""
@@ -124,7 +124,8 @@ class WhisperBackbone(Backbone):
 
     def run(self, grid: Grid) -> None:
         heard = torch.cat([self.hear(clip) for clip in grid.clips])
-        self.model.model.decoder(input_ids=grid.token_ids.to(self.device), encoder_hidden_states=heard, use_cache=False)
+        token_ids = grid.token_ids.to(self.device, non_blocking=True)
+        self.model.model.decoder(input_ids=token_ids, encoder_hidden_states=heard, use_cache=False)
 
     def open_stream(self) -> TextStream:
         return _WhisperStream(self)

@@ -1,81 +1,60 @@
 """`voicegraft evaluate`."""
 
 import argparse
-import hashlib
-import json
 import re
-from collections import Counter
-from dataclasses import asdict
-from importlib.metadata import version
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from voicegraft.cli.options import (
-    add_judge_arguments,
     add_reply_arguments,
+    launched_rank,
     positive_integer,
     reply_options,
     speaking_model,
+    whole_number,
 )
-from voicegraft.console import progress, say
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.errors import VoicegraftError
-from voicegraft.evaluation.judge import WhisperJudge
-from voicegraft.evaluation.scoring import Scorer, Skipped, TurnResult
-from voicegraft.files import write_json
+from voicegraft.evaluation.job import Evaluation
+from voicegraft.evaluation.judge import DEFAULT_JUDGE, load_judge
+from voicegraft.evaluation.measures import MEASURES, Match
+from voicegraft.evaluation.report import with_interval
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reply_arguments(parser)
-    parser.add_argument("--data", metavar="DIR", help="shards (default: the recipe's data.test)")
-    parser.add_argument("--limit", type=positive_integer, help="score only the first dialogues")
     parser.add_argument(
-        "--match", choices=["exact", "last_word"], help="what makes an answer correct (default: data.test_match)"
+        "--data", action="append", metavar="DIR", help="shards; repeat it for more sources (default: data.test)"
     )
-    add_judge_arguments(parser)
+    parser.add_argument("--limit", type=positive_integer, help="score only the first dialogues of each --data")
     parser.add_argument(
-        "--out", type=Path, metavar="FILE.json", help="for settings and per-sample results (default: MODEL/evaluations)"
+        "--match", choices=get_args(Match), help="what makes an answer correct (default: data.test_match)"
+    )
+    parser.add_argument("--judge", help="a Whisper or CTC model (default: data.judge)")
+    parser.add_argument("--language", help="the code of the replies' language (default: data.language)")
+    parser.add_argument("--batch_size", type=positive_integer, default=16, help="dialogues (default: %(default)s)")
+    parser.add_argument(
+        "--timed", type=whole_number, default=8, help="replies to make again alone, for latency (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE.json", help="the report and audio go beside it (default: MODEL/evaluations)"
     )
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
+    if options.out and (options.out.suffix.lower() == ".html" or options.out.is_dir()):
+        raise VoicegraftError(f"--out {options.out}: give the name of a .json file. The report goes beside it.")
+    rank, ranks, options.device = launched_rank(options.device)
     model = speaking_model(options)
-    reply_settings = reply_options(options, model)
-    model.conversation(reply_settings)  # refuses bad options before the slow part
-    shards = ShardSet.open(options.data or _own_test_data(model.card))
-    model.codec_identity.require_same(shards.codec, "the model", shards.location)
-    scorer = Scorer(model, WhisperJudge(options.judge, options.language, options.device), reply_settings)
-
-    total = min(shards.dialogues, options.limit or shards.dialogues)
-    outcomes = [
-        outcome
-        for dialogue in progress(islice(shards, total), "Evaluating", total)
-        for outcome in scorer.reply_to(dialogue)
-    ]
-    results = [outcome for outcome in outcomes if isinstance(outcome, TurnResult)]
-    skipped = [outcome for outcome in outcomes if isinstance(outcome, Skipped)]
-    for reason, count in Counter(outcome.reason for outcome in skipped).items():
-        say(f"Skipped {count} dialogues: {reason}.")
-    if not results:
-        raise VoicegraftError(f"This model can take none of the dialogues in {shards.location}.")
-
-    match = options.match or model.card["test_match"]
-    summary = scorer.summarise(results, match) | {"skipped": len(skipped)}
-    settings = {
-        "model": model.card,
-        "data": {"location": shards.location, "fingerprint": shards.fingerprint, "dialogues": total},
-        "reply": asdict(reply_settings),
-        "judge": {"name": options.judge, "language": options.language, "device": options.device.type},
-        "match": match,
-        "versions": {package: version(package) for package in ("voicegraft", "torch", "transformers")},
-    }
+    settings = reply_options(options, model)
+    data = [ShardSet.open(location) for location in dict.fromkeys(options.data or [_own_test_data(model.card)])]
+    own = model.card.get("judge", {"name": DEFAULT_JUDGE, "language": "en"})
+    judge = load_judge(options.judge or own["name"], options.language or own["language"], options.device, options.dtype)
+    job = Evaluation(
+        model, settings, judge, data, options.match, options.limit, options.batch_size, options.timed, rank, ranks
+    )
     folder = options.model if options.model.is_dir() else options.model.parent
-    digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:8]
-    out = options.out or folder / "evaluations" / f"step-{model.card['step']}-{digest}.json"
-    details = {"samples": [asdict(result) for result in results], "skipped": [asdict(each) for each in skipped]}
-    write_json(out, {"summary": summary, "settings": settings, **details})
-    return summary | {"details": str(out)}
+    return job.run(options.out or folder / "evaluations" / f"step-{model.card['step']}-{job.digest}.json")
 
 
 def _own_test_data(card: dict[str, Any]) -> str:
@@ -85,3 +64,14 @@ def _own_test_data(card: dict[str, Any]) -> str:
     if not re.match(r"/|packaged:|(https?|s3|gs)://", card["test_data"]):
         raise VoicegraftError(f"The model's test data is no folder or URL. To use it: --data {card['test_data']!r}")
     return card["test_data"]
+
+
+def describe(result: dict[str, Any]) -> str:
+    rows = [(name, with_interval(result, name)) for name in MEASURES if result[name] is not None]
+    shown = "speech_wer" if result["speech_wer"] is not None else "text_accuracy"
+    for kind in ("turn", "source"):
+        if len(groups := result[f"by_{kind}"]) > 1:
+            rows += [(f"{shown}, {kind} {name}", with_interval(group, shown)) for name, group in groups.items()]
+    rows += [(name, result[name]) for name in ("samples", "skipped", "details", "report")]
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)

@@ -22,6 +22,7 @@ COMMANDS = {
     "check": "Verify shards and describe them.",
     "plan": "Show a recipe's parameters, memory and data mix, with no weights loaded.",
     "speak": "Get one spoken reply.",
+    "serve": "Talk to a model in a browser.",
     "evaluate": "Score a model on held-out data.",
     "export": "Write a safetensors folder that loads without Lightning.",
     "recipes": "List the recipes, or print one to edit.",
@@ -72,16 +73,16 @@ def _run(name: str, parser: argparse.ArgumentParser, arguments: list[str], defau
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
         result = command.run(options)
     if result:
-        print(json.dumps(result) if options.json else getattr(command, "describe", _describe)(result))
+        print(json.dumps(result) if options.json else getattr(command, "describe", describe_plainly)(result))
     if result.get("problems"):
         sys.exit(1)
 
 
-def _describe(result: dict[str, Any], indent: str = "") -> str:
-    width, lines = max(map(len, result), default=0), []
+def describe_plainly(result: dict[str, Any], indent: str = "") -> str:
+    width, lines = max((len(str(key)) for key in result), default=0), []
     for key, value in result.items():
         if isinstance(value, dict) and value:
-            lines += [indent + key, _describe(value, indent + "  ")]
+            lines += [indent + key, describe_plainly(value, indent + "  ")]
         elif isinstance(value, list) and value:
             lines += [indent + key, *(f"{indent}  {item}" for item in value)]
         else:

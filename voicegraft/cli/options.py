@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,24 @@ from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
 from voicegraft.corpus.records import BadRow, Record
 from voicegraft.generation import ReplyOptions, Sampling, SpeechModel, load_model
 from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
+
+# Of torchrun, and of srun. A batch script itself has SLURM_PROCID too, but no step.
+LAUNCHERS = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
+
+
+def launched_rank(device: torch.device) -> tuple[int, int, torch.device]:
+    """This process's number, how many there are, and its own one of the GPUs."""
+    launched = ([int(os.environ[name]) for name in names] for names in LAUNCHERS if os.environ.keys() >= set(names))
+    rank, ranks, local_rank = next(launched, (0, 1, 0))
+    if device.type == "cuda" and ranks > 1:
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    return rank, ranks, device
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
 
 
 def positive_integer(text: str) -> int:
@@ -53,13 +72,8 @@ def named_codec(text: str) -> Codec:
     return Codec.from_option(text, "--codec", BUILT_IN_CODECS)
 
 
-def add_judge_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--judge", default="openai/whisper-base", help="a Whisper model (default: %(default)s)")
-    parser.add_argument("--language", default="en", help="of the speech (default: %(default)s)")
-
-
 def speaking_model(options: argparse.Namespace) -> SpeechModel:
-    return load_model(options.model, options.device, options.codec and named_codec(options.codec))
+    return load_model(options.model, options.device, options.codec and named_codec(options.codec), options.dtype)
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +88,12 @@ def _device(name: str) -> torch.device:
         raise argparse.ArgumentTypeError(f"this machine has no device {name!r}") from error
 
 
+def _dtype(name: str) -> torch.dtype:
+    if name not in ("float32", "bfloat16"):
+        raise argparse.ArgumentTypeError(f"{name!r} is neither float32 nor bfloat16")
+    return getattr(torch, name)
+
+
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a run folder, a checkpoint or an export")
 
@@ -85,6 +105,8 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speaker", help="one of the recipe's voices (default: the first)")
     parser.add_argument("--temperature", type=float, help="for speech; 0 is greedy (default: the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
+    parser.add_argument("--system", metavar="TEXT", help="an instruction, for dialogues that have none")
+    parser.add_argument("--dtype", type=_dtype, help="float32 or bfloat16 (default: bfloat16 on a GPU)")
     add_codec_argument(parser, "the model's own codec, if its decoder needs setting up")
     add_device_argument(parser)
 
@@ -93,6 +115,8 @@ def reply_options(options: argparse.Namespace, model: SpeechModel) -> ReplyOptio
     sampling = Sampling(**model.card["speech_sampling"])
     if options.temperature is not None:
         sampling = replace(sampling, temperature=options.temperature)
-    return ReplyOptions(
-        k=options.k, pattern=options.pattern, speaker=options.speaker, speech_sampling=sampling, seed=options.seed
+    settings = ReplyOptions(
+        options.k, options.pattern, options.speaker, options.system, speech_sampling=sampling, seed=options.seed
     )
+    model.conversation(settings)  # refuses those that do not suit the model
+    return settings

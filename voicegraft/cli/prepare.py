@@ -1,25 +1,20 @@
 """`voicegraft prepare`."""
 
 import argparse
-import os
 from dataclasses import asdict
 from typing import Any
-
-import torch
 
 from voicegraft.cli.options import (
     add_codec_argument,
     add_device_argument,
     add_input_arguments,
     input_records,
+    launched_rank,
     named_codec,
     positive_integer,
 )
 from voicegraft.corpus.preparation import Preparation
 from voicegraft.corpus.shard_writer import DEFAULT_SHARD_SIZE
-
-# Of torchrun, and of srun. A batch script itself has SLURM_PROCID too, but no step.
-LAUNCHERS = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    launched = ([int(os.environ[name]) for name in names] for names in LAUNCHERS if os.environ.keys() >= set(names))
-    rank, ranks, local_rank = next(launched, (0, 1, 0))
-    codec, device = named_codec(options.codec or "mimi"), options.device
-    if device.type == "cuda" and ranks > 1:
-        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    rank, ranks, device = launched_rank(options.device)
+    codec = named_codec(options.codec or "mimi")
     if device.type != "cpu":
         codec.to(device)
     job = Preparation(

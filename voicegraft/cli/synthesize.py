@@ -11,7 +11,6 @@ from voicegraft.backbones import Backbone, backbone_for
 from voicegraft.cli.options import (
     add_device_argument,
     add_input_arguments,
-    add_judge_arguments,
     input_records,
     positive_integer,
 )
@@ -20,7 +19,8 @@ from voicegraft.corpus.records import BadField
 from voicegraft.corpus.synthesis import Synthesizer
 from voicegraft.corpus.tts import TextToSpeech
 from voicegraft.errors import UnusableSample
-from voicegraft.evaluation.judge import WhisperJudge
+from voicegraft.evaluation.judge import DEFAULT_JUDGE, load_judge
+from voicegraft.evaluation.measures import word_errors
 
 ENGINES = {"piper": "voicegraft.corpus.tts.PiperTextToSpeech"}
 DECISIVE = ("engine", "voice", "user_voices", "max_wer", "judge", "language", "backbone", "system", "max_reply_tokens")
@@ -45,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max_wer", type=float, default=0.25, help="drop a dialogue if the judge mishears a turn more; inf keeps all"
     )
-    add_judge_arguments(parser)
+    parser.add_argument("--judge", default=DEFAULT_JUDGE, help="a Whisper or CTC model (default: %(default)s)")
+    parser.add_argument("--language", default="en", help="of the speech (default: %(default)s)")
     parser.add_argument("--backbone", help="writes the missing replies: a hub name, a folder, or CLASS_PATH:ARGUMENTS")
     parser.add_argument("--system", help="an instruction for --backbone, such as to answer briefly; it is not saved")
     parser.add_argument("--max_reply_tokens", type=positive_integer, default=256, help="longer replies are dropped")
@@ -66,11 +67,12 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _vetting(options: argparse.Namespace) -> Callable[[str, Audio], None]:
-    judge = WhisperJudge(options.judge, options.language, options.device)
+    judge = load_judge(options.judge, options.language, options.device)
 
     def vet(text: str, audio: Audio) -> None:
-        heard = judge.transcribe(audio)
-        if (rate := judge.error_rate([(heard, text)])) and rate > options.max_wer:
+        (heard,) = judge.transcribe([audio])
+        errors, words = word_errors(judge.normalise(heard), judge.normalise(text))
+        if words and (rate := errors / words) > options.max_wer:
             raise BadField("content", f"{text!r} was heard as {heard!r}, a WER of {rate:.2f}")
 
     return vet

@@ -37,6 +37,7 @@ class Turn:
     clip: Clip | None = None
     tokens: Tensor | None = None  # the assistant's speech, as a flat codec stream
     speaker: str | None = None
+    answers: tuple[str, ...] = ()  # in a test set, any of which makes a reply correct
 
     @property
     def as_text(self) -> str | None:

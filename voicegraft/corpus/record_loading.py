@@ -11,7 +11,7 @@ from torch import Tensor
 
 from voicegraft.audio import Audio, AudioFormat
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
-from voicegraft.corpus.records import BadField, BadRow, Message, Record
+from voicegraft.corpus.records import Answer, BadField, BadRow, Message, Record
 from voicegraft.names import keyword
 from voicegraft.speech_codecs import Codec, CodecIdentity
 
@@ -68,6 +68,7 @@ class RecordLoader:
             clip,
             tokens,
             message.speaker and keyword(message.speaker),
+            message.answers if isinstance(message, Answer) else (),
         )
 
 

@@ -55,6 +55,13 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Answer(Message):
+    """A reply in a test set."""
+
+    answers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Record:
     id: str
     messages: tuple[Message, ...]

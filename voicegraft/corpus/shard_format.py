@@ -70,6 +70,8 @@ def encode_sample(dialogue: Dialogue) -> dict[str, bytes]:
     for number, turn in enumerate(dialogue.turns):
         message: dict[str, Any] = {"role": turn.role}
         message |= {name: getattr(turn, name) for name in TEXT_FIELDS if getattr(turn, name) is not None}
+        if turn.answers:
+            message["answers"] = turn.answers
         if turn.clip:
             message |= {"audio": f"{number}.{turn.clip.audio_format}", "seconds": turn.clip.seconds}
             members[message["audio"]] = turn.clip.data
@@ -112,4 +114,5 @@ def _turn(message: dict[str, Any], members: dict[str, bytes]) -> Turn:
         clip = Clip(members[name], name.rpartition(".")[2], message["seconds"])
     if name := message.get("tokens"):
         tokens = torch.from_numpy(np.load(io.BytesIO(members[name]), allow_pickle=False).astype(np.int64))
-    return Turn(message["role"], clip=clip, tokens=tokens, **{field: message.get(field) for field in TEXT_FIELDS})
+    texts = {field: message.get(field) for field in TEXT_FIELDS}
+    return Turn(message["role"], clip=clip, tokens=tokens, answers=tuple(message.get("answers", ())), **texts)

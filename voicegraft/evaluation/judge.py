@@ -1,50 +1,126 @@
-"""The recogniser that listens to replies."""
+"""The recognisers that listen to replies."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
 
 import torch
-from torchmetrics.functional.text import word_error_rate
 
 from voicegraft.audio import HEARING_RATE, Audio
 from voicegraft.backbones.whisper import WINDOW_SECONDS, WhisperBackbone
+from voicegraft.errors import VoicegraftError
+from voicegraft.pretrained import inference_dtype, load_pretrained, require_complete
 
+DEFAULT_JUDGE = "openai/whisper-base"
+SHORTEST_SECONDS = 0.05  # too short for a word, and for some models' first convolutions
 MOST_TOKENS_A_SECOND = 12  # past this Whisper is looping, not transcribing
+WHISPER_BATCH = {"cpu": 4, "cuda": 32}
 
 
-class WhisperJudge:
-    def __init__(self, name: str, language: str, device: torch.device) -> None:
-        self._whisper = WhisperBackbone(name, language=language)
-        self._whisper.model.to(device)
+class Judge(ABC):
+    model: Any
+
+    def __init__(self, language: str) -> None:
+        self.language = language
 
     @torch.no_grad()
-    def transcribe(self, audio: Audio) -> str:
-        if not len(audio.samples):
-            return ""
-        whisper = self._whisper
-        if audio.seconds <= WINDOW_SECONDS:
-            limit = min(16 + round(MOST_TOKENS_A_SECOND * audio.seconds), whisper.max_positions - 8)
-            inputs = {"input_features": whisper.features(audio), "max_new_tokens": limit}
-        else:  # Whisper's long-form decoding, so that nothing is cut
-            features = whisper.processor.feature_extractor(
-                audio.at_rate(HEARING_RATE).numpy(),
-                sampling_rate=HEARING_RATE,
-                truncation=False,
-                padding="longest",
-                return_attention_mask=True,
-                return_tensors="pt",
-            )
-            inputs = {**features.to(whisper.device), "return_timestamps": True}
-        output = whisper.model.generate(**inputs, do_sample=False, num_beams=1, **whisper.task_options)
-        return whisper.text(output[0].tolist())
+    def transcribe(self, audios: Sequence[Audio]) -> list[str]:
+        """Each is heard whole, however long, and as it would be alone."""
+        with torch.autocast(self.model.device.type, enabled=False):
+            heard = iter(self._transcribe([audio for audio in audios if audio.seconds >= SHORTEST_SECONDS]))
+        return [next(heard) if audio.seconds >= SHORTEST_SECONDS else "" for audio in audios]
+
+    @abstractmethod
+    def _transcribe(self, audios: list[Audio]) -> list[str]: ...
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """British to American."""
+        return {}
 
     def normalise(self, text: str) -> str:
-        """Whisper's own rules: case, punctuation and, in English, spelling and numbers."""
-        tokenizer = self._whisper.processor.tokenizer
-        return (tokenizer.normalize if self._whisper.language == "en" else tokenizer.basic_normalize)(text).strip()
+        """Whisper's rules: case, punctuation and, in English, contractions and numbers."""
+        return " ".join(self._normaliser(text).split())
 
-    def error_rate(self, pairs: Iterable[tuple[str | None, str]]) -> float | None:
-        """Word errors over words said, for pairs of what was heard (if anything was played) and what was said."""
-        texts = [(self.normalise(heard), self.normalise(said)) for heard, said in pairs if heard is not None]
-        if not any(said for _, said in texts):
-            return None
-        return float(word_error_rate([heard for heard, _ in texts], [said for _, said in texts]))
+    @cached_property
+    def _normaliser(self) -> Callable[[str], str]:
+        from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
+
+        return EnglishTextNormalizer(self.spellings) if self.language == "en" else BasicTextNormalizer()
+
+
+class WhisperJudge(Judge):
+    def __init__(self, name: str, language: str) -> None:
+        super().__init__(language)
+        self._whisper = WhisperBackbone(name, language=language)
+        self.model = self._whisper.model
+        self._options = {"do_sample": False, "num_beams": 1, **self._whisper.task_options}
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        return self._whisper.processor.tokenizer.english_spelling_normalizer or {}
+
+    def _transcribe(self, audios: list[Audio]) -> list[str]:
+        short, size = (
+            [audio for audio in audios if audio.seconds <= WINDOW_SECONDS],
+            WHISPER_BATCH[self.model.device.type],
+        )
+        heard = (
+            text for first in range(0, len(short), size) for text in self._in_one_window(short[first : first + size])
+        )
+        return [next(heard) if audio.seconds <= WINDOW_SECONDS else self._long_form(audio) for audio in audios]
+
+    def _in_one_window(self, audios: list[Audio]) -> list[str]:
+        whisper = self._whisper
+        limits = [min(16 + round(MOST_TOKENS_A_SECOND * each.seconds), whisper.max_positions - 8) for each in audios]
+        features = torch.cat([whisper.features(audio) for audio in audios])
+        output = self.model.generate(input_features=features, max_new_tokens=max(limits), **self._options)
+        return [whisper.text(tokens[:limit]) for tokens, limit in zip(output.tolist(), limits, strict=True)]
+
+    def _long_form(self, audio: Audio) -> str:
+        features = self._whisper.processor.feature_extractor(
+            audio.at_rate(HEARING_RATE).numpy(),
+            sampling_rate=HEARING_RATE,
+            truncation=False,
+            padding="longest",
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        output = self.model.generate(
+            **features.to(self.model.device, self.model.dtype), return_timestamps=True, **self._options
+        )
+        return self._whisper.text(output[0].tolist())
+
+
+class CTCJudge(Judge):
+    def __init__(self, name: str, language: str) -> None:
+        from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
+
+        super().__init__(language)
+        self.model, report = load_pretrained(AutoModelForCTC, name, output_loading_info=True)
+        # The one weight that such checkpoints often lack serves only in training.
+        require_complete(name, [key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")])
+        self._features, self._tokenizer = (
+            load_pretrained(each, name) for each in (AutoFeatureExtractor, AutoTokenizer)
+        )
+
+    def _transcribe(self, audios: list[Audio]) -> list[str]:
+        """One at a time, since padding changes what many of these models hear. Long ones go in overlapping windows."""
+        from transformers import AutomaticSpeechRecognitionPipeline
+
+        parts = {"feature_extractor": self._features, "tokenizer": self._tokenizer, "device": self.model.device}
+        recognise = AutomaticSpeechRecognitionPipeline(self.model, **parts, chunk_length_s=WINDOW_SECONDS)
+        results: list[Any] = [recognise(audio.at_rate(self._features.sampling_rate).numpy()) for audio in audios]
+        return [result["text"] for result in results]
+
+
+def load_judge(name: str, language: str, device: torch.device, dtype: torch.dtype | None = None) -> Judge:
+    from transformers import MODEL_FOR_CTC_MAPPING, AutoConfig
+
+    config = load_pretrained(AutoConfig, name)
+    if config.model_type != "whisper" and type(config) not in MODEL_FOR_CTC_MAPPING:
+        raise VoicegraftError(f"The judge {name} is a {config.model_type} model. Give a Whisper or CTC model.")
+    judge = (WhisperJudge if config.model_type == "whisper" else CTCJudge)(name, language)
+    judge.model.to(device, dtype or inference_dtype(device))
+    return judge

@@ -1,90 +1,116 @@
-"""Free-running replies to held-out dialogues, and their scores."""
+"""From replies to what each one adds to the measures."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, Literal
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from voicegraft.corpus.dialogue import Dialogue, Turn
-from voicegraft.errors import UnusableSample
-from voicegraft.evaluation.judge import WhisperJudge
-from voicegraft.generation import ReplyOptions, SpeechModel
+from voicegraft.audio import Audio
+from voicegraft.evaluation.judge import Judge
+from voicegraft.evaluation.measures import Counts, Match, bleu_counts, character_errors, is_correct, word_errors
+from voicegraft.evaluation.replying import Answered
+from voicegraft.generation import SpeechModel
 
-Match = Literal["exact", "last_word"]
+REMEMBERED_SOUNDS = 256  # short answers repeat
 
 
-@dataclass(frozen=True)
+@dataclass
 class TurnResult:
     id: str
+    source: str
+    dialogue: int
     turn: int
+    prompt: str | None
     reference: str
+    answers: list[str]  # that count as correct, if the data lists any
     text: str
     parts: dict[str, str]
     heard: str | None  # the judge's transcript of the reply, if the pattern speaks
     reference_heard: str | None  # and of the reference speech, through the codec
     stop_reason: str
     text_preserved: bool | None
+    audio: dict[str, str] = field(default_factory=dict)  # files of the prompt, the reply and the reference
+    counts: dict[str, Counts] = field(default_factory=dict)  # by measure
 
 
-@dataclass(frozen=True)
-class Skipped:
-    id: str
-    reason: str
+def count(result: TurnResult, judge: Judge, match: Match) -> dict[str, Counts]:
+    language, references = judge.language, result.answers or [result.reference]
+    wanted = [judge.normalise(each) for each in references]
+
+    def correct(text: str) -> bool:
+        return any(is_correct(judge.normalise(text), answer, match, language) for answer in wanted)
+
+    counts: dict[str, Counts] = {
+        "text_bleu": bleu_counts(result.text, references, language),
+        "text_accuracy": (correct(result.text), 1),
+        "unfinished": (result.stop_reason != "end", 1),
+    }
+    if result.text_preserved is not None:
+        counts["text_preserved"] = (result.text_preserved, 1)
+    if result.heard is not None:
+        counts["speech_bleu"] = bleu_counts(judge.normalise(result.heard), wanted, language)
+        counts["speech_accuracy"] = (correct(result.heard), 1)
+        counts["accuracy_gap"] = (counts["text_accuracy"][0] - counts["speech_accuracy"][0], 1)
+    pairs = {"speech": (result.heard, result.text), "codec_floor": (result.reference_heard, result.reference)}
+    for name, (heard, said) in pairs.items():
+        if heard is not None:
+            heard, said = judge.normalise(heard), judge.normalise(said)
+            counts |= {f"{name}_wer": word_errors(heard, said), f"{name}_cer": character_errors(heard, said, language)}
+    return {name: tuple(map(int, values)) for name, values in counts.items()}
 
 
 class Scorer:
-    def __init__(self, model: SpeechModel, judge: WhisperJudge, options: ReplyOptions) -> None:
-        self._model, self._judge, self._options = model, judge, options
-        self._hear = lru_cache(maxsize=1024)(self._transcribe)  # short answers repeat
+    def __init__(self, model: SpeechModel, judge: Judge, match: Match | None, audio_folder: Path) -> None:
+        """With no `match`, a reply must contain one of the listed answers, or else meet the recipe's rule."""
+        self._model, self._judge, self._match, self._folder = model, judge, match, audio_folder
+        self._heard: OrderedDict[tuple[int, ...], tuple[Audio, str]] = OrderedDict()
 
-    def _transcribe(self, tokens: tuple[int, ...]) -> str:
-        return self._judge.transcribe(self._model.codec.decode(torch.tensor(tokens, dtype=torch.long)))
+    def score(self, answers: Sequence[Answered]) -> list[TurnResult]:
+        self._listen([tokens for answered in answers for tokens in _speech(answered).values()])
+        results = list(map(self._result, answers))
+        while len(self._heard) > REMEMBERED_SOUNDS:
+            self._heard.popitem(last=False)
+        return results
 
-    def reply_to(self, dialogue: Dialogue) -> Iterator[TurnResult | Skipped]:
-        """Later turns see the model's own earlier replies, not the references."""
-        options = replace(self._options, system=dialogue.system or self._options.system)
-        conversation = self._model.conversation(options)
-        history = [Turn("system", options.system)] if options.system else []
-        for number, (user, reference) in enumerate(dialogue.exchanges, start=1):
-            try:
-                reply = conversation.reply(user)
-            except UnusableSample as error:
-                yield Skipped(dialogue.id, str(error))
-                return
-            history.append(user)
-            yield TurnResult(
-                dialogue.id,
-                number,
-                reference.content or "",
-                reply.text,
-                dict(reply.parts),
-                self._hear(tuple(reply.speech_tokens.tolist())) if reply.spoken else None,
-                self._hear(tuple(reference.tokens.tolist())) if reply.spoken and reference.tokens is not None else None,
-                reply.stop_reason,
-                self._model.text_is_preserved(history, reply, options),
-            )
-            history.append(Turn("assistant", reply.text))
+    def _listen(self, sounds: list[tuple[int, ...]]) -> None:
+        fresh = [tokens for tokens in dict.fromkeys(sounds) if tokens not in self._heard]
+        audios = [self._model.codec.decode(torch.tensor(tokens, dtype=torch.long)) for tokens in fresh]
+        self._heard.update(zip(fresh, zip(audios, self._judge.transcribe(audios), strict=True), strict=True))
 
-    def summarise(self, results: Sequence[TurnResult], match: Match) -> dict[str, Any]:
-        def matches(text: str | None, reference: str) -> bool | None:
-            if text is None:
-                return None
-            said, wanted = (self._judge.normalise(each).split() for each in (text, reference))
-            return said == wanted if match == "exact" else said[-1:] == wanted[-1:]
-
-        return {
-            "samples": len(results),
-            "speech_wer": self._judge.error_rate((result.heard, result.text) for result in results),
-            "codec_floor_wer": self._judge.error_rate((result.reference_heard, result.reference) for result in results),
-            "text_accuracy": _share(matches(result.text, result.reference) for result in results),
-            "speech_accuracy": _share(matches(result.heard, result.reference) for result in results),
-            "text_preserved": _share(result.text_preserved for result in results),
-            "unfinished": _share(result.stop_reason != "end" for result in results),
-        }
+    def _result(self, answered: Answered) -> TurnResult:
+        case, reply, user, reference = answered.case, answered.reply, answered.history[-1], answered.reference
+        sounds = {name: self._heard[tokens] for name, tokens in _speech(answered).items()}
+        heard = {name: text for name, (_, text) in sounds.items()}
+        result = TurnResult(
+            case.dialogue.id,
+            case.source,
+            case.number,
+            answered.turn,
+            user.as_text,
+            reference.content or "",
+            list(reference.answers),
+            reply.text,
+            dict(reply.parts),
+            heard.get("reply"),
+            heard.get("reference"),
+            reply.stop_reason,
+            self._model.text_is_preserved(answered.history, reply),
+        )
+        match = self._match or ("contains" if reference.answers else self._model.card["test_match"])
+        result.counts = count(result, self._judge, match)
+        audios = ({"prompt": user.clip.audio} if user.clip else {}) | {name: each for name, (each, _) in sounds.items()}
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for name, audio in audios.items():
+            if len(audio.samples):
+                file = self._folder / f"{case.number}-{answered.turn}-{name}.flac"
+                file.write_bytes(audio.encode("flac"))
+                result.audio[name] = f"{self._folder.name}/{file.name}"
+        return result
 
 
-def _share(flags: Iterable[bool | None]) -> float | None:
-    known = [flag for flag in flags if flag is not None]
-    return sum(known) / len(known) if known else None
+def _speech(answered: Answered) -> dict[str, tuple[int, ...]]:
+    sounds: dict[str, Tensor | None] = {"reply": answered.reply.speech_tokens, "reference": answered.reference.tokens}
+    return {name: tuple(each.tolist()) for name, each in sounds.items() if each is not None and answered.reply.spoken}

@@ -4,16 +4,32 @@ from pathlib import Path
 
 import torch
 
+from voicegraft.audio import Audio
 from voicegraft.backbones import drvoice_parts
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
 from voicegraft.generation import prime_speech
-from voicegraft.generation.base import Conversation, Reply, ReplyOptions, SpeechModel
+from voicegraft.generation.base import Conversation, SpeechModel
 from voicegraft.generation.drvoice import DrVoiceModel
+from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.sampling import Sampling
+from voicegraft.models.stepper import cuda_graph
+from voicegraft.pretrained import inference_dtype
 from voicegraft.saved_models import SavedModel
 from voicegraft.speech_codecs import Codec
 
-__all__ = ["Conversation", "Reply", "ReplyOptions", "Sampling", "SpeechModel", "load_model"]
+__all__ = [
+    "Audio",
+    "AudioChunk",
+    "ContextFull",
+    "Conversation",
+    "Reply",
+    "ReplyOptions",
+    "Sampling",
+    "SpeechModel",
+    "TextChunk",
+    "UnusableSample",
+    "load_model",
+]
 
 _METHODS: dict[str, type[SpeechModel]] = {
     prime_speech.METHOD: prime_speech.PrimeSpeechModel,
@@ -21,11 +37,14 @@ _METHODS: dict[str, type[SpeechModel]] = {
 }
 
 
-def load_model(path: str | Path, device: str | torch.device = "cpu", codec: Codec | None = None) -> SpeechModel:
-    """From a run folder, a checkpoint or an export."""
-    saved = SavedModel.read(Path(path))
+def load_model(
+    path: str | Path, device: str | torch.device = "cpu", codec: Codec | None = None, dtype: torch.dtype | None = None
+) -> SpeechModel:
+    """From a run folder, a checkpoint or an export. `dtype` is of the trained weights: by default bf16 on a GPU."""
+    saved, device = SavedModel.read(Path(path)), torch.device(device)
     if saved.card["method"] not in _METHODS:
         raise VoicegraftError(f"{path} holds a {saved.card['method']} model. Upgrade voicegraft.")
-    model = _METHODS[saved.card["method"]].restore(saved.card, saved.weights, torch.device(device))
-    model.given_codec = codec
+    model = _METHODS[saved.card["method"]].restore(saved.card, saved.weights, device)
+    model.place(device, dtype or inference_dtype(device))
+    model.given_codec, model.capture = codec, cuda_graph if device.type == "cuda" else None
     return model

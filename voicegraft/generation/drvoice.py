@@ -1,19 +1,23 @@
 """DrVoice's decoding loop: the pattern's parts in order, and in the joint part a group of speech at each step."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from voicegraft.backbones import Modality, Passage
-from voicegraft.backbones.drvoice_parts import PATTERNS, DrVoiceParts, Part
+from voicegraft.backbones.drvoice_parts import PATTERNS, DrVoiceParts, Part, Pattern
 from voicegraft.corpus.dialogue import Turn
-from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.generation.base import Conversation, Reply, ReplyOptions, SpeechModel
-from voicegraft.generation.speech_stream import SpeechStream, StopReason
+from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
+from voicegraft.generation.base import Conversation, SpeechModel
+from voicegraft.generation.draft import Draft, SpeechDraft, TextDraft
+from voicegraft.generation.reply import Reply, ReplyOptions
+from voicegraft.generation.scheduler import Call, Decoding
+from voicegraft.models.attention import on_device
 from voicegraft.models.drvoice import AddedToken, DrVoiceNetwork, LLMInputs
-from voicegraft.models.speech_output import speaker_number
+from voicegraft.models.stepper import Stepper
 
 
 class DrVoiceModel(SpeechModel):
@@ -27,21 +31,41 @@ class DrVoiceModel(SpeechModel):
     def restore(cls, card: dict[str, Any], weights: dict[str, Tensor], device: torch.device) -> Self:
         parts = DrVoiceParts.from_card(card)
         parts.encoder.model.to(device)
-        return cls(card, parts, parts.restore(card, weights).to(device))
+        return cls(card, parts, parts.restore(card, weights))
 
     def conversation(self, options: ReplyOptions | None = None) -> "DrVoiceConversation":
         return DrVoiceConversation(self, options or ReplyOptions())
 
-    def text_is_preserved(self, history: list[Turn], reply: Reply, options: ReplyOptions) -> None:
+    def text_is_preserved(self, history: list[Turn], reply: Reply) -> None:
         return None
+
+    @cached_property
+    def _llm(self) -> Stepper:
+        return Stepper("the LLM", self.network.step, self.capture)
+
+    @cached_property
+    def _head(self) -> Stepper:
+        head = self.network.speech_head
+        return Stepper("the speech head", head.step, self.capture if head.refiner else None)
+
+    def llm_step(self, caches: Sequence[Any], embeddings: Sequence[Tensor]) -> Iterable[tuple[Tensor, Tensor]]:
+        """Each one's last state and text logits."""
+        return zip(*self._llm(caches, list(map(len, embeddings)), torch.cat(list(embeddings))), strict=True)
+
+    def head_step(
+        self, caches: Sequence[Any], conditions: Sequence[Tensor], spoken: Sequence[list[int]]
+    ) -> list[Tensor]:
+        """Each one's logits for its next speech token."""
+        head = self.network.speech_head
+        previous = on_device([tokens[-1] if tokens else head.start_id for tokens in spoken], self.device)
+        (states,) = self._head(caches, [1] * len(caches), torch.stack(list(conditions)), previous)
+        return head.output.logits(states, list(map(len, spoken)))
 
 
 class DrVoiceConversation(Conversation):
-    """The LLM's cache lasts for the conversation and the speech head's for the turn."""
+    model: DrVoiceModel
 
     def __init__(self, model: DrVoiceModel, options: ReplyOptions) -> None:
-        from transformers import DynamicCache
-
         super().__init__(model, options)
         self._trained: list[str] = model.card["patterns"]
         if options.k is not None:
@@ -49,83 +73,73 @@ class DrVoiceConversation(Conversation):
         if options.pattern not in (None, *self._trained):
             raise VoicegraftError(f"--pattern {options.pattern}: this model was trained on {', '.join(self._trained)}.")
         self.pattern = options.pattern  # if left open, the first turn settles it
-        self._model, self._network, self._shape = model, model.network, model.network.shape
+        self._network, self._shape = model.network, model.network.shape
         self._chat, self._facts = model.parts.llm.chat, model.parts.facts
-        self._end_ids = self._facts.end_ids | {self._chat.end_id}
-        self._cache = DynamicCache(config=model.network.llm.config)
-        self._length = 0
+        self._cache = model.network.open_cache()
+        self._room = self._facts.max_positions
         self._unfed: list[Tensor] = []  # embeddings that the LLM reads at its next step
+        self._is_replying = False
 
-    @torch.no_grad()
-    def reply(self, user: Turn) -> Reply:
-        self._begin_turn(user)
-        assert self.pattern
-        pattern, speech = PATTERNS[self.pattern], self._open_speech(self._network.speech_head.output)
-        written: list[tuple[str, str]] = []
-        stop_reason: StopReason = "end"
-        for part in pattern.parts:
-            text_ids, reason = self._write(part, pattern.opening(part), speech)
-            written.append((part, self._chat.text(text_ids)))
-            stop_reason = reason if stop_reason == "end" else stop_reason
-        tokens = torch.tensor(speech.tokens, dtype=torch.long)
-        return Reply(written[-1][1], text_ids, tokens, stop_reason, tuple(written), spoken=part == "joint")
-
-    def _begin_turn(self, user: Turn) -> None:
-        opens = not self._unfed
-        if opens:
-            usable = [name for name in self._trained if (user.clip if PATTERNS[name].hears else user.as_text)]
-            if not usable or self.pattern not in (None, *usable):
-                raise UnusableSample(
-                    f"{self.pattern or 'every trained pattern'} needs {'text' if user.clip else 'speech'}"
-                )
-            # By default: use the speech if there is any, answer aloud, and do so directly.
-            self.pattern = self.pattern or min(
-                usable, key=lambda n: (not PATTERNS[n].hears, "joint" not in PATTERNS[n].parts, len(PATTERNS[n].parts))
-            )
-        assert self.pattern
-        passage = self._model.parts.prompt(self._shape, PATTERNS[self.pattern], user, self.options.system, opens)
-        if self._room() <= len(passage):
-            raise UnusableSample(
-                f"the conversation has outgrown the model's {self._facts.max_positions} positions; start a new one"
-            )
+    def _begin(self, user: Turn) -> tuple[Draft, Decoding]:
+        opens = self._draft is None
+        name = self._first_pattern(user) if opens else self.pattern
+        assert name
+        if not PATTERNS[name].hears and user.as_text is None:
+            raise UnusableSample(f"this conversation began in {name}, which only reads; start a new one to speak")
+        passage = self.model.parts.prompt(self._shape, PATTERNS[name], user, self.options.system, opens)
+        if self._is_replying:  # the last reply was interrupted
+            passage = Passage.join([Passage.of([self._chat.end_id], Modality.REPLY), passage])
+        if self._room <= len(passage):
+            raise ContextFull(self._facts.max_positions, opens)
         self._queue(passage)
+        self.pattern, self._is_replying = name, True
+        draft = Draft(self._new_speech(self._network.speech_head.output), self._chat.text)
+        return draft, self._decode(PATTERNS[name], draft)
 
-    def _write(self, part: Part, opening: AddedToken | None, speech: SpeechStream) -> tuple[list[int], StopReason]:
-        """One part. In the joint one, whichever stream ends first is padded with silence."""
+    def _first_pattern(self, user: Turn) -> str:
+        usable = [name for name in self._trained if (user.clip if PATTERNS[name].hears else user.as_text)]
+        if not usable or self.pattern not in (None, *usable):
+            raise UnusableSample(f"{self.pattern or 'every trained pattern'} needs {'text' if user.clip else 'speech'}")
+        # By default: use the speech if there is any, answer aloud, and do so directly.
+        return self.pattern or min(
+            usable, key=lambda n: (not PATTERNS[n].hears, "joint" not in PATTERNS[n].parts, len(PATTERNS[n].parts))
+        )
+
+    def _decode(self, pattern: Pattern, draft: Draft) -> Decoding:
+        end_ids = self._facts.end_ids | {self._chat.end_id}
+        for part in pattern.parts:
+            if (opening := pattern.opening(part)) is not None:
+                self._queue(Passage.of([self._shape.added_id(opening)], Modality.REPLY))
+            draft.texts.append(TextDraft(part, self._choose_text, end_ids, self.options.max_text_tokens))
+            yield from self._write(part, draft.texts[-1], draft.speech)
+        self._is_replying = False
+
+    def _write(self, part: Part, text: TextDraft, speech: SpeechDraft) -> Decoding:
+        """In the joint part, whichever stream ends first is padded with silence."""
         shape, speaks = self._shape, part == "joint"
-        if opening is not None:
-            self._queue(Passage.of([shape.added_id(opening)], Modality.REPLY))
-        head_cache = self._network.speech_head.open_cache()
-        text_ids: list[int] = []
-        text_reason: StopReason | None = None
-        step = 0
-        while not text_reason or (speaks and not speech.stop_reason):
-            if self._room() <= 0:
-                del speech.tokens[len(speech.tokens) - len(speech.tokens) % shape.codebooks :]
-                return text_ids, "context"
-            state, logits = self._step()
-            token = shape.added_id(AddedToken.SILENCE) if text_reason else self._choose_text(logits)
-            if not text_reason and (token in self._end_ids or len(text_ids) == self.options.max_text_tokens):
-                text_reason = "end" if token in self._end_ids else "text_length"
-                token = self._chat.end_id
-                if speaks:
-                    speech.text_ended(len(text_ids))
-            elif not text_reason:
-                text_ids.append(token)
+        head_cache, step = self._network.speech_head.open_cache(), 0
+        while not text.stop_reason or (speaks and not speech.stop_reason):
+            if self._room <= 0:
+                (speech if text.stop_reason else text).stop_reason = "context"
+                return
+            state, logits = yield Call(self.model.llm_step, (self._cache, torch.cat(self._unfed)))
+            self._unfed, token = [], shape.added_id(AddedToken.SILENCE)
+            if not text.stop_reason:
+                text.extend(logits)
+                token = self._chat.end_id if text.stop_reason else text.tokens[-1]
+                if speaks and text.stop_reason:
+                    speech.text_ended(len(text.tokens))
             talking = speaks and step >= shape.text_lead and not speech.stop_reason
-            group = self._speak(state, token, speech, head_cache) if talking else []
+            group = (yield from self._speak(state, token, speech, head_cache)) if talking else []
             self._queue(Passage.of([token], Modality.REPLY), group if speaks else None)
             step += 1
         if speaks:
             self._queue(Passage.of([self._chat.end_id], Modality.REPLY))
-        return text_ids, (speech.stop_reason if speaks and text_reason == "end" else None) or text_reason
 
-    def _speak(self, state: Tensor, token: int, speech: SpeechStream, cache: Any) -> list[int]:
-        head, first = self._network.speech_head, len(speech.tokens)
-        speaker = speaker_number(self._shape.speakers, self.speaker)
-        for condition in self._network.conditions(state, self._tensor([token]), self._tensor([speaker])):
-            refined = head.step(condition, speech.tokens[-1] if speech.tokens else head.start_id, cache)
-            speech.extend(head.output.logits(refined, len(speech.tokens)))
+    def _speak(self, state: Tensor, token: int, speech: SpeechDraft, cache: Any) -> Generator[Call, Any, list[int]]:
+        first = len(speech.tokens)
+        for condition in self._network.conditions(state[None], self._tensor([token]), self._tensor([self._voice])):
+            speech.extend((yield Call(self.model.head_step, (cache, condition, speech.tokens))))
             if speech.stop_reason:
                 return [*speech.tokens[first:], self._shape.end_id][: self._shape.group_size]
         return speech.tokens[first:]
@@ -139,18 +153,8 @@ class DrVoiceConversation(Conversation):
             self._tensor([0] if groups else []),
             self._tensor(groups).view(-1, size),
         )
-        self._unfed.append(self._network.embed(inputs, self._model.parts.hear(self._network, passage)))
-
-    def _step(self) -> tuple[Tensor, Tensor]:
-        """The LLM's last state, [1, width], and its text logits."""
-        embeddings, self._unfed = torch.cat(self._unfed), []
-        self._length += len(embeddings)
-        options = {"inputs_embeds": embeddings[None], "past_key_values": self._cache, "use_cache": True}
-        hidden, logits = self._network.run_llm(lambda grid: grid[:, -1], **options)
-        return hidden[:, -1], logits[0]
-
-    def _room(self) -> int:
-        return self._facts.max_positions - self._length - sum(map(len, self._unfed))
+        self._unfed.append(self._network.embed(inputs, self.model.parts.hear(self._network, passage)))
+        self._room -= len(passage)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self._model.device)
+        return on_device(values, self.model.device)

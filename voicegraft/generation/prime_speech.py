@@ -1,21 +1,29 @@
 """PRIME-Speech's decoding loop: text and speech advance together."""
 
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from voicegraft.backbones import Backbone, Modality, Passage
+from voicegraft.backbones import Backbone, Modality, Passage, TextStream
+from voicegraft.backbones.base import Feeder
 from voicegraft.corpus.dialogue import Turn
-from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.generation.base import Conversation, Reply, ReplyOptions, SpeechModel
-from voicegraft.generation.speech_stream import SpeechStream
-from voicegraft.models.attention import DecodeCache
+from voicegraft.errors import ContextFull, VoicegraftError
+from voicegraft.generation.base import Conversation, SpeechModel
+from voicegraft.generation.draft import Draft, SpeechDraft, TextDraft
+from voicegraft.generation.reply import Reply, ReplyOptions
+from voicegraft.generation.scheduler import Call, Decoding
+from voicegraft.models.attention import AttentionScope, on_device
+from voicegraft.models.decode_cache import KeyValues
 from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, PrimeSpeechNetwork, StepInputs
-from voicegraft.models.speech_output import NO_TOKEN, speaker_number
+from voicegraft.models.speech_output import NO_TOKEN
+from voicegraft.models.stepper import Stepper
 from voicegraft.pretrained import require_fingerprint
 
 METHOD = "prime-speech"
+StepText = tuple[Tensor, int] | None  # a tap and the token that it was read at; None once the text has ended
 
 
 class PrimeSpeechModel(SpeechModel):
@@ -33,19 +41,62 @@ class PrimeSpeechModel(SpeechModel):
         with torch.device("meta"):
             network = PrimeSpeechNetwork(PrimeShape.from_json(card["network"]))
         network.load_state_dict(weights, assign=True)
-        return cls(card, backbone, network.to(device).eval())
+        return cls(card, backbone, network.eval())
 
     def conversation(self, options: ReplyOptions | None = None) -> "PrimeConversation":
         return PrimeConversation(self, options or ReplyOptions())
 
-    def text_is_preserved(self, history: list[Turn], reply: Reply, options: ReplyOptions) -> bool:
+    def text_is_preserved(self, history: list[Turn], reply: Reply) -> bool:
         # One token more than was said, to see that the untouched model ends there too.
-        wanted = len(reply.text_ids) + (reply.stop_reason != "text_length")
-        return self.backbone.reference_reply(history, wanted) == reply.text_ids
+        return self.backbone.reference_reply(history, len(reply.text_ids) + reply.text_is_whole) == reply.text_ids
+
+    def text_step(self, streams: Sequence[TextStream], passages: Sequence[Passage]) -> Iterable[tuple[Tensor, Tensor]]:
+        """Each one's tap and logits."""
+        return zip(*self._feeder(streams, passages), strict=True)
+
+    @cached_property
+    def _feeder(self) -> Feeder:
+        return self.backbone.feeder(self.card["tap_layer"], self.capture)
+
+    @cached_property
+    def speech_steps(self) -> dict[int, Callable[..., list[list[Tensor]]]]:
+        """By block size."""
+        return {
+            k: partial(self._speech_step, k, Stepper("the post-decoder", partial(self._states, k), self.capture))
+            for k in self.card["block_sizes"]
+        }
+
+    def _speech_step(
+        self,
+        k: int,
+        stepper: Stepper,
+        caches: Sequence[KeyValues],
+        texts: Sequence[StepText],
+        spoken: Sequence[list[int]],
+        voices: Sequence[int],
+    ) -> list[list[Tensor]]:
+        """Each one's logits for its next block."""
+        shape, values = self.network.shape, list[int]()
+        for row, (text, tokens, voice) in enumerate(zip(texts, spoken, voices, strict=True)):
+            previous = (tokens[-k:] + [NO_TOKEN] * shape.max_block_size)[: shape.max_block_size]
+            values += [text[1] if text else 0, row if text else TEXT_ENDED, k, voice, *previous]
+        numbers = on_device(values, self.device).view(len(caches), -1)
+        embeddings = self.backbone.embed(numbers[:, 0])
+        taps = [text[0].to(embeddings.dtype) if text else embeddings.new_zeros(shape.tap_width) for text in texts]
+        (states,) = stepper(caches, [1] * len(caches), torch.stack(taps), embeddings, numbers)
+        positions = [len(tokens) + slot for tokens in spoken for slot in range(k)]
+        logits = self.network.mtp_head.output.logits(states.flatten(0, 1), positions)
+        return [logits[first : first + k] for first in range(0, len(logits), k)]
+
+    def _states(
+        self, k: int, scope: AttentionScope, taps: Tensor, embeddings: Tensor, numbers: Tensor
+    ) -> tuple[Tensor]:
+        steps = StepInputs(numbers[:, 1], numbers[:, 4:], numbers[:, 2], numbers[:, 3])
+        return (self.network.mtp_head.block_states(self.network.states(taps, embeddings, steps, scope), k),)
 
 
 class PrimeConversation(Conversation):
-    """The text cache lasts for the conversation and the audio cache for the turn."""
+    model: PrimeSpeechModel
 
     def __init__(self, model: PrimeSpeechModel, options: ReplyOptions) -> None:
         super().__init__(model, options)
@@ -55,70 +106,42 @@ class PrimeConversation(Conversation):
         self.k = trained[0] if options.k is None else options.k
         if self.k not in trained:
             raise VoicegraftError(f"--k {self.k}: this model decodes only at the k it trained on, {sorted(trained)}.")
-        self._model, self._backbone, self._network = model, model.backbone, model.network
-        self._text = self._backbone.open_stream()
-        self._audio = DecodeCache(model.device)
+        self._backbone = model.backbone
+        self._text, self._audio = self._backbone.open_stream(), KeyValues()
         self._clips = 0
-        self._unfed = Passage()  # the end of the last reply, which the backbone reads with the next prompt
+        self._unfed = Passage()  # what the backbone reads at its next step
 
-    @torch.no_grad()
-    def reply(self, user: Turn) -> Reply:
-        passage = self._begin_turn(user)
-        limit = min(self.options.max_text_tokens, self._backbone.max_positions - self._text.length - len(passage))
-        speech = self._open_speech(self._network.mtp_head.output)
-        text_ids: list[int] = []
-        while True:
-            tap, logits = self._text_step(passage)
-            token = self._choose_text(logits)
+    def _begin(self, user: Turn) -> tuple[Draft, Decoding]:
+        backbone, opens = self._backbone, self._draft is None or not self._backbone.has_memory
+        prompt = backbone.prompt(user, self.options.system, opens, self._clips)
+        earlier = [] if opens else [self._unfed, Passage.of(backbone.reply_ids(""), Modality.REPLY)]
+        passage = Passage.join([*earlier, prompt])
+        if (room := backbone.max_positions - len(passage) - (0 if opens else self._text.length)) <= 0:
+            raise ContextFull(backbone.max_positions, opens)
+        if opens:
+            self._text = backbone.open_stream()
+        if opens or self.model.network.shape.audio_reset:
+            self._audio = KeyValues()
+        self._unfed, self._clips = passage, self._clips + len(prompt.clips)
+        draft = Draft(self._new_speech(self.model.network.mtp_head.output), backbone.text)
+        text = TextDraft("joint", self._choose_text, backbone.end_ids, min(self.options.max_text_tokens, room))
+        draft.texts.append(text)
+        return draft, self._decode(text, draft.speech)
+
+    def _decode(self, text: TextDraft, speech: SpeechDraft) -> Decoding:
+        while not text.stop_reason:
+            tap, logits = yield Call(self.model.text_step, (self._text, self._unfed))
+            read = self._unfed.token_ids[-1]
+            text.extend(logits)
+            self._unfed = Passage.of([] if text.stop_reason else text.tokens[-1:], Modality.REPLY)
             if not speech.stop_reason:
-                self._speech_step(speech, (tap, self._backbone.embed(torch.tensor(passage.token_ids[-1:]))))
-            ended = token in self._backbone.end_ids
-            if ended or len(text_ids) == limit:
-                break
-            text_ids.append(token)
-            passage = Passage.of([token], Modality.REPLY)
+                yield from self._speak(speech, (tap, read))
         # The backbone stops here, so its cache is exactly that of a text-only chat.
-        self._unfed = Passage.of(self._backbone.reply_ids(""), Modality.REPLY)
-        speech.text_ended(len(text_ids))
+        speech.text_ended(len(text.tokens))
         while not speech.stop_reason:
-            self._speech_step(speech, None)
-        tokens = torch.tensor(speech.tokens, dtype=torch.long)
-        text = self._backbone.text(text_ids)
-        return Reply(text, text_ids, tokens, speech.stop_reason if ended else "text_length", (("joint", text),))
+            yield from self._speak(speech, None)
 
-    def _begin_turn(self, user: Turn) -> Passage:
-        if not self._backbone.has_memory:
-            self._text, self._unfed = self._backbone.open_stream(), Passage()
-        prompt = self._backbone.prompt(user, self.options.system, not self._unfed, self._clips)
-        passage = Passage.join([self._unfed, prompt])
-        if self._text.length + len(passage) >= self._backbone.max_positions:
-            raise UnusableSample(
-                f"the conversation has outgrown the model's {self._backbone.max_positions} positions; start a new one"
-            )
-        if self._network.shape.audio_reset or not self._backbone.has_memory:
-            self._audio = DecodeCache(self._model.device)
-        self._clips += len(prompt.clips)
-        return passage
-
-    def _text_step(self, passage: Passage) -> tuple[Tensor, Tensor]:
-        taps: list[Tensor] = []
-        with self._backbone.watching([self._model.card["tap_layer"]], lambda _, output: taps.append(output[:, -1])):
-            logits = self._text.feed(passage)
-        return taps[-1], logits
-
-    def _speech_step(self, speech: SpeechStream, text: tuple[Tensor, Tensor] | None) -> None:
-        shape, device = self._network.shape, self._model.device
-        taps, embeddings = text or (torch.zeros(0, width) for width in (shape.tap_width, shape.embedding_width))
-        previous = speech.tokens[-self.k :]
-        values = (
-            0 if text else TEXT_ENDED,
-            previous + [NO_TOKEN] * (shape.max_block_size - len(previous)),
-            self.k,
-            speaker_number(shape.speakers, self.speaker),
-        )
-        step = StepInputs(*(torch.tensor([value], device=device) for value in values))
-        state = self._network.states(taps.to(device), embeddings.to(device), step, self._audio.advance())[0]
-        for slot in range(self.k):
-            speech.extend(self._network.mtp_head.logits(state, slot, len(speech.tokens)))
-            if speech.stop_reason:
-                break
+    def _speak(self, speech: SpeechDraft, text: StepText) -> Decoding:
+        for logits in (yield Call(self.model.speech_steps[self.k], (self._audio, text, speech.tokens, self._voice))):
+            if not speech.stop_reason:
+                speech.extend(logits)

@@ -1,82 +1,98 @@
-"""Causal attention over packed spans for training, and over a cache for decoding."""
+"""Causal attention over a flat sequence of several dialogues or replies, which cannot see each other."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import accumulate
 
 import torch
-from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-BUCKET_SPREAD = 0.7  # a span shares a bucket with the longest one if it is at least this share of its length
+from voicegraft import self_check
+from voicegraft.models.cpu_attention import cpu_attention
+
+MOST_VARLEN_HEAD_WIDTH = 256
 
 
-class Spans:
-    """Consecutive runs of a flat sequence that cannot see each other.
+def on_device(values: Sequence[int], device: torch.device) -> Tensor:
+    """Without waiting for the device's queue."""
+    return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)
 
-    Spans of like length are attended together, so the cost follows their own lengths and not the row's.
-    """
+
+def heads_first(states: Tensor) -> Tensor:
+    """[positions, heads, width] as [1, heads, positions, width]."""
+    return states.transpose(0, 1)[None]
+
+
+def for_each_head(shared: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, [positions, groups, width], repeated for the heads of each group."""
+    return shared if shared.shape[1] == heads else shared.repeat_interleave(heads // shared.shape[1], dim=1)
+
+
+class AttentionScope(ABC):
+    """Decides what each position sees."""
+
+    positions: Tensor  # [positions], counted within each sequence
+
+    @abstractmethod
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """All are [positions, heads, head width]; keys and values may have fewer heads."""
+
+
+class Spans(AttentionScope):
+    """For training. No pair of positions in different spans is ever scored, so the cost is linear in their number."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        starts = [0, *accumulate(lengths)]
-        groups: list[list[int]] = []
-        for span in sorted(range(len(lengths)), key=lambda span: -lengths[span]):
-            if not groups or lengths[span] < BUCKET_SPREAD * lengths[groups[-1][0]]:
-                groups.append([])
-            groups[-1].append(span)
-        self._shapes = [(len(group), lengths[group[0]]) for group in groups]
-        sources, real = [], []
-        for group in groups:
-            offsets = torch.arange(lengths[group[0]])
-            first, length = torch.tensor([(starts[span], lengths[span]) for span in group]).T[:, :, None]
-            sources.append((first + torch.minimum(offsets, length - 1)).flatten())
-            real.append((offsets < length).flatten())
-        gather, kept = torch.cat(sources), torch.cat(real).nonzero()[:, 0]
-        self._gather = gather.to(device, non_blocking=True)
-        self._scatter = kept[gather[kept].argsort()].to(device, non_blocking=True)
+        self.lengths = list(lengths)
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
+        self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        self.has_varlen = device.type == "cuda" and _varlen_is_right(device)
+        self._device_bounds, self._longest = self.bounds.to(device, non_blocking=True), max(2, *lengths)
 
-    def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        """[positions, 3, heads, head width] to [positions, heads, head width]."""
-        if qkv.device.type == "cpu":  # whose bf16 attention has a very slow backward pass
-            with torch.autocast("cpu", enabled=False):
-                return self._attend(qkv.float())
-        return self._attend(qkv)
-
-    def _attend(self, qkv: Tensor) -> Tensor:
-        buckets = qkv.index_select(0, self._gather).split([spans * length for spans, length in self._shapes])
-        outputs = []
-        for bucket, (spans, _) in zip(buckets, self._shapes, strict=True):
-            query, key, value = rearrange(bucket, "(s t) n h d -> n s h t d", s=spans)
-            attended = scaled_dot_product_attention(query, key, value, is_causal=True)
-            outputs.append(rearrange(attended, "s h t d -> (s t) h d"))
-        return torch.cat(outputs).index_select(0, self._scatter)
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        # Under autocast the rotation leaves queries and keys in fp32.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        if query.device.type == "cpu":
+            return cpu_attention(query, key, value, self.bounds, scale)[0]
+        key, value = for_each_head(key, query.shape[1]), for_each_head(value, query.shape[1])
+        width = query.shape[2]
+        if self.has_varlen and value.dtype == torch.bfloat16 and width % 8 == 0 and width <= MOST_VARLEN_HEAD_WIDTH:
+            return varlen_attention(query, key, value, self._device_bounds, self._longest, scale)
+        return plain_attention(query, key, value, self.lengths, scale)
 
 
-class DecodeCache:
-    """Keys and values of one span, filled one position at a time."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.length = 0
-        self._device = device
-        self._stored: dict[int, Tensor] = {}  # by layer: [2, heads, capacity, head width]
-
-    def advance(self) -> "DecodeCache":
-        self.length += 1
-        return self
-
-    @property
-    def positions(self) -> Tensor:
-        return torch.tensor([self.length - 1], device=self._device)
-
-    def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        if layer not in self._stored:
-            self._stored[layer] = qkv.new_empty(2, qkv.shape[2], 256, qkv.shape[3])
-        if self.length > self._stored[layer].shape[2]:
-            self._stored[layer] = self._stored[layer].repeat(1, 1, 2, 1)
-        self._stored[layer][:, :, self.length - 1] = qkv[0, 1:]
-        key, value = self._stored[layer][:, None, :, : self.length]
-        return scaled_dot_product_attention(qkv[:, 0, :, None], key, value)[:, :, 0]
+@torch.compiler.disable
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float | None) -> Tensor:
+    spans = zip(*(heads_first(each).split(lengths, dim=2) for each in (query, key, value)), strict=True)
+    outputs = [scaled_dot_product_attention(*span, is_causal=True, scale=scale) for span in spans]
+    return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
-AttentionScope = Spans | DecodeCache
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float | None
+) -> Tensor:
+    """FlashAttention's kernel for spans of any length."""
+    output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0))
+    assert isinstance(output, Tensor)
+    return output
+
+
+@cache
+def _varlen_is_right(device: torch.device) -> bool:
+    lengths = [1, 70, 200, 33]
+    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+
+    def with_gradients(attend: Callable[..., Tensor]) -> list[Tensor]:
+        values = torch.randn(4, sum(lengths), 2, 64, generator=torch.Generator().manual_seed(0))
+        direction, *inputs = (each.to(device, torch.bfloat16).requires_grad_() for each in values)
+        output = attend(*inputs)
+        return [output, *torch.autograd.grad(output, inputs, direction)]
+
+    with torch.inference_mode(False), torch.enable_grad():
+        return self_check.agrees(
+            "variable-length attention",
+            lambda: with_gradients(lambda *inputs: varlen_attention(*inputs, bounds.to(device), max(lengths), 0.1)),
+            with_gradients(lambda *inputs: plain_attention(*inputs, lengths, 0.1)),
+        )

@@ -1,6 +1,5 @@
 """DrVoice's networks around a shared LLM: adapter, grouping and speech head."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Literal
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from voicegraft.models.packed_lm import PretrainedDecoder, RowPlan
-from voicegraft.models.speech_output import SpeechOutput, TokenScores
+from voicegraft.models.cross_entropy import TokenScores
+from voicegraft.models.scoped_lm import LMTraits, PretrainedDecoder, SpanLayout, lm_options, new_cache, run_lm
+from voicegraft.models.speech_output import SpeechOutput, SpeechTargets
 from voicegraft.models.speech_refined_head import SpeechRefinedHead
 from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
 
@@ -76,7 +76,7 @@ class Targets:
     speakers: Tensor  # [groups]
     token_places: Tensor  # [speech tokens]: group number x group size + slot
     previous: Tensor  # [speech tokens]
-    speech: Tensor  # [speech tokens], or none if the above describe an idle step
+    speech: SpeechTargets  # [speech tokens], or none if the above describe an idle step
     turn_lengths: list[int]  # speech tokens of each turn
 
 
@@ -92,8 +92,9 @@ class SpeechAdapter(nn.Module):
 
     def forward(self, clips: list[Tensor]) -> Tensor:
         """Clips of [frames, encoder width] to [positions, width]."""
-        padded = [pad(normalise(frames), (0, 0, 0, -len(frames) % self.frames_per_position)) for frames in clips]
-        return self.mlp(torch.cat(padded).unflatten(0, (-1, self.frames_per_position)).flatten(1))
+        padded = torch.cat([pad(frames, (0, 0, 0, -len(frames) % self.frames_per_position)) for frames in clips])
+        frames = normalise(padded.to(next(self.parameters()).dtype))
+        return self.mlp(frames.unflatten(0, (-1, self.frames_per_position)).flatten(1))
 
 
 class Grouping(nn.Module):
@@ -114,13 +115,13 @@ class DrVoiceNetwork(nn.Module):
         self,
         shape: DrVoiceShape,
         llm: Any,
-        llm_isolates: bool,
+        traits: LMTraits,
         refiner: PretrainedDecoder | None = None,
         encoder: nn.Module | None = None,
     ) -> None:
         """`encoder` is given only if it trains. A frozen one stays outside, and callers pass its frames."""
         super().__init__()
-        self.shape, self.llm, self.encoder, self._llm_isolates = shape, _with_added_tokens(llm), encoder, llm_isolates
+        self.shape, self.llm, self.encoder, self.traits = shape, _with_added_tokens(llm), encoder, traits
         with torch.no_grad():
             sample = llm.get_input_embeddings()(torch.arange(min(shape.text_vocabulary, 1024), device=llm.device))
         width, scale = sample.shape[1], INIT_STD if sample.is_meta else float(sample.std())
@@ -154,18 +155,24 @@ class DrVoiceNetwork(nn.Module):
         text = text.index_copy(0, inputs.heard_at, heard.to(text.dtype))
         return text.index_add(0, inputs.grouped_at, self.grouping(inputs.groups).to(text.dtype))
 
-    def run_llm(self, select: Callable[[Tensor], Tensor], **inputs: Any) -> tuple[Tensor, Tensor]:
-        """The last hidden states, and text logits for only the [rows, width] that `select` takes from them."""
-        captured = []
+    def open_cache(self) -> Any:
+        return new_cache(self.llm, self.traits.takes_scopes)
 
-        def narrow(head: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            captured.append(arguments[0])
-            return select(arguments[0])[None]
+    def step(self, scope: Any, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """Each sequence's last state and text logits."""
+        states, logits = run_lm(self.llm, scope.last, inputs_embeds=embeddings[None], **lm_options(scope))
+        return scope.last(states), logits[:, : self.shape.text_vocabulary]
 
-        # Through the model's own forward, since some architectures scale or cap their logits there.
-        with self.llm.get_output_embeddings().register_forward_pre_hook(narrow):
-            logits = self.llm(**inputs).logits
-        return captured[0], logits[0, :, : self.shape.text_vocabulary]
+    def _read(self, embeddings: Tensor, lengths: list[int], targets: Targets) -> tuple[Tensor, TokenScores]:
+        """The LLM's last states, and the scores of the text."""
+        layout, words = SpanLayout(lengths, self.traits.takes_scopes, embeddings.device), self.shape.text_vocabulary
+        inputs = layout.inputs(embeddings)
+        if self.traits.has_plain_logits:
+            states = layout.unpadded(self.llm.get_decoder()(**inputs)[0].flatten(0, 1))
+            matrix = self.llm.get_output_embeddings().weight[:words]
+            return states, TokenScores.from_states(states.index_select(0, targets.text_at), matrix, targets.text)
+        padded, logits = run_lm(self.llm, lambda rows: layout.unpadded(rows).index_select(0, targets.text_at), **inputs)
+        return layout.unpadded(padded), TokenScores.from_logits(logits[:, :words], targets.text)
 
     def conditions(self, states: Tensor, text_ids: Tensor, speakers: Tensor) -> Tensor:
         text = self.llm.get_input_embeddings()(text_ids)
@@ -178,20 +185,13 @@ class DrVoiceNetwork(nn.Module):
 
         `heard` is the clips' frames, or the arguments of `encode` when the encoder trains.
         """
-        plan = RowPlan(lengths, self._llm_isolates, inputs.token_ids.device)
         embeddings = self.embed(inputs, heard if isinstance(heard, list) else self.encode(*heard))
-        text_index = plan.index[targets.text_at]
-        hidden, logits = self.run_llm(
-            lambda grid: grid.flatten(0, 1).index_select(0, text_index), **plan.inputs(embeddings)
+        states, text = self._read(embeddings, lengths, targets)
+        conditions = self.conditions(states.index_select(0, targets.speaking_at), targets.spoken_text, targets.speakers)
+        refined = self.speech_head(
+            conditions.index_select(0, targets.token_places), targets.previous, targets.turn_lengths
         )
-        text = TokenScores.from_logits(logits, targets.text)
-
-        states = hidden.flatten(0, 1).index_select(0, plan.index[targets.speaking_at])
-        conditions = self.conditions(states, targets.spoken_text, targets.speakers).index_select(
-            0, targets.token_places
-        )
-        refined = self.speech_head(conditions, targets.previous, targets.turn_lengths)
-        speech = self.speech_head.scores(refined, targets.speech)
+        speech = self.speech_head.output(refined, targets.speech)
         return torch.cat([text.loss, speech.loss]), torch.cat([text.correct, speech.correct])
 
 

@@ -1,9 +1,12 @@
 """The multi-token prediction head."""
 
+from itertools import islice
+
 import torch
 from torch import Tensor, nn
 
-from voicegraft.models.speech_output import SpeechOutput, TokenScores
+from voicegraft.models.cross_entropy import TokenScores
+from voicegraft.models.speech_output import SpeechOutput, SpeechTargets
 from voicegraft.models.transformer import linear
 
 
@@ -20,10 +23,11 @@ class MTPHead(nn.Module):
         )
         self.output = SpeechOutput(width, codebooks, codebook_size)
 
-    def logits(self, state: Tensor, slot: int, position: int) -> Tensor:
-        return self.output.logits(state + self.slots[slot](state), position)
+    def block_states(self, states: Tensor, block_size: int) -> Tensor:
+        """[steps, width] to [steps, block size, width], which the output layer reads."""
+        return torch.stack([mlp(states) for mlp in islice(self.slots, block_size)], dim=1) + states[:, None]
 
-    def forward(self, states: Tensor, steps_by_slot: list[Tensor], targets: Tensor) -> TokenScores:
+    def forward(self, states: Tensor, steps_by_slot: list[Tensor], targets: SpeechTargets) -> TokenScores:
         """`steps_by_slot[i]` indexes the steps that have a target in slot i; `targets` follows that order."""
         chosen = [states.index_select(0, steps) for steps in steps_by_slot]
         return self.output(torch.cat([rows + mlp(rows) for mlp, rows in zip(self.slots, chosen, strict=True)]), targets)

@@ -9,7 +9,7 @@ from torch.nn.functional import dropout
 
 from voicegraft.models.attention import AttentionScope, Spans
 from voicegraft.models.mtp_head import MTPHead
-from voicegraft.models.speech_output import NO_TOKEN, TokenScores
+from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets
 from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
 
 TEXT_ENDED = -1
@@ -67,7 +67,8 @@ class PrimeSpeechNetwork(nn.Module):
 
     def states(self, taps: Tensor, embeddings: Tensor, steps: StepInputs, scope: AttentionScope) -> Tensor:
         """[steps, width]. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
-        taps, embeddings = (dropout(normalise(x), self.shape.tap_dropout, self.training) for x in (taps, embeddings))
+        taps, embeddings = (normalise(each.to(self.text_ended.dtype)) for each in (taps, embeddings))
+        taps, embeddings = (dropout(each, self.shape.tap_dropout, self.training) for each in (taps, embeddings))
         text = self.tap_projection(taps) + self.text_projection(embeddings)
         text = torch.cat([self.text_ended[None], text]).index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
         kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
@@ -97,9 +98,9 @@ class PrimeSpeechNetwork(nn.Module):
         steps: StepInputs,
         span_lengths: list[int],
         steps_by_slot: list[Tensor],
-        targets: Tensor,
+        targets: SpeechTargets,
     ) -> tuple[Tensor, Tensor]:
         """Teacher forcing: each target's loss, and whether it was predicted."""
-        states = self.states(taps, embeddings, steps, Spans(span_lengths, targets.device))
-        scores: TokenScores = self.mtp_head(states, steps_by_slot, targets)
+        states = self.states(taps, embeddings, steps, Spans(span_lengths, taps.device))
+        scores = self.mtp_head(states, steps_by_slot, targets)
         return scores.loss, scores.correct

@@ -1,11 +1,12 @@
 """From states to speech tokens, for both methods."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
+from voicegraft.models.cross_entropy import TokenScores
 from voicegraft.models.transformer import linear
 from voicegraft.names import keyword
 
@@ -19,15 +20,17 @@ def speaker_number(speakers: tuple[str, ...], speaker: str | None) -> int:
 
 
 @dataclass(frozen=True)
-class TokenScores:
-    """One entry for each predicted token."""
+class SpeechTargets:
+    """Sorted into codebooks by the loader, so that the step needs no count from the device."""
 
-    loss: Tensor  # cross-entropy, fp32
-    correct: Tensor
+    tokens: Tensor
+    codebook: Tensor  # of each token
+    rows: list[Tensor]  # for each codebook, where its tokens are
 
     @classmethod
-    def from_logits(cls, logits: Tensor, targets: Tensor) -> "TokenScores":
-        return cls(cross_entropy(logits.float(), targets, reduction="none"), logits.argmax(dim=-1) == targets)
+    def of(cls, tokens: Tensor, codebooks: int, codebook_size: int) -> "SpeechTargets":
+        codebook = tokens // codebook_size % codebooks
+        return cls(tokens, codebook, [(codebook == number).nonzero()[:, 0] for number in range(codebooks)])
 
 
 class SpeechOutput(nn.Module):
@@ -39,25 +42,25 @@ class SpeechOutput(nn.Module):
         self.end_id = codebooks * codebook_size
         self.heads = nn.ModuleList(linear(width, codebook_size + (number == 0)) for number in range(codebooks))
 
-    def logits(self, states: Tensor, position: int) -> Tensor:
-        """The choices for token number `position` of a reply."""
-        return self.heads[position % self.codebooks](states)
+    def logits(self, states: Tensor, positions: Sequence[int]) -> list[Tensor]:
+        """For each row of `states`, the choices for that token number of its reply, on the CPU."""
+        found: dict[int, Tensor] = {}
+        for number, head in enumerate(self.heads):
+            if rows := [row for row, position in enumerate(positions) if position % self.codebooks == number]:
+                chosen = states if len(rows) == len(states) else states[rows]
+                found |= zip(rows, head(chosen).float().cpu(), strict=True)
+        return [found[row] for row in range(len(positions))]
 
     def token_id(self, choice: int, position: int) -> int:
         return self.end_id if choice == self.codebook_size else position % self.codebooks * self.codebook_size + choice
 
-    def codebook_of(self, tokens: Tensor) -> Tensor:
-        return tokens // self.codebook_size % self.codebooks
-
-    def forward(self, states: Tensor, targets: Tensor) -> TokenScores:
+    def forward(self, states: Tensor, targets: SpeechTargets) -> TokenScores:
         """`states` is [tokens, width]. Every head runs, on no rows if need be, so that each has a gradient."""
-        choices = torch.where(targets == self.end_id, self.codebook_size, targets % self.codebook_size)
-        codebooks, order = self.codebook_of(targets).sort(stable=True)
-        counts = codebooks.bincount(minlength=self.codebooks).tolist()
-        groups = zip(self.heads, states.index_select(0, order).split(counts), choices[order].split(counts), strict=True)
-        parts = [TokenScores.from_logits(head(rows), wanted) for head, rows, wanted in groups]
-        restore = order.argsort()
-        return TokenScores(
-            torch.cat([part.loss for part in parts]).index_select(0, restore),
-            torch.cat([part.correct for part in parts])[restore],
-        )
+        choices = torch.where(targets.tokens == self.end_id, self.codebook_size, targets.tokens % self.codebook_size)
+        parts = [
+            TokenScores.from_states(states.index_select(0, rows), head.get_parameter("weight"), choices[rows])
+            for head, rows in zip(self.heads, targets.rows, strict=True)
+        ]
+        order = torch.cat(targets.rows)
+        loss, correct = torch.cat([part.loss for part in parts]), torch.cat([part.correct for part in parts])
+        return TokenScores(*(torch.empty_like(each).index_copy(0, order, each) for each in (loss, correct)))

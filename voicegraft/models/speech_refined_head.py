@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from voicegraft.models.packed_lm import PretrainedDecoder
-from voicegraft.models.speech_output import SpeechOutput, TokenScores
+from voicegraft.models.decode_cache import KeyValues
+from voicegraft.models.scoped_lm import PretrainedDecoder
+from voicegraft.models.speech_output import SpeechOutput
 from voicegraft.models.transformer import INIT_STD, RMSNorm, Transformer, linear, normalise
 
 
@@ -50,16 +50,11 @@ class SpeechRefinedHead(nn.Module):
             return self.norm(conditions)
         return self.refiner.over_spans(conditions + self.embedding(previous), turn_lengths)
 
-    def scores(self, states: Tensor, targets: Tensor) -> TokenScores:
-        return self.output(states[: len(targets)], targets)  # a batch with no speech runs one idle step
-
     def open_cache(self) -> Any:
-        return self.refiner.open_cache() if self.refiner else None
+        return self.refiner.open_cache() if self.refiner else KeyValues()
 
-    def step(self, condition: Tensor, previous: int, cache: Any) -> Tensor:
-        """[width] to the same."""
+    def step(self, scope: Any, conditions: Tensor, previous: Tensor) -> tuple[Tensor]:
+        """The next state of each sequence, [sequences, width]."""
         if self.refiner is None:
-            return self.norm(condition)
-        return self.refiner.step(
-            condition[None] + self.embedding(torch.tensor([previous], device=condition.device)), cache
-        )[0]
+            return (self.norm(conditions),)
+        return (self.refiner(conditions + self.embedding(previous), scope),)

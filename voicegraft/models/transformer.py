@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 from torch.utils.checkpoint import checkpoint
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.models.attention import AttentionScope, DecodeCache, Spans
+from voicegraft.models.attention import AttentionScope, Spans
+from voicegraft.models.decode_cache import KeyValues
 
 INIT_STD = 0.02
 ROTARY_BASE = 10_000
@@ -40,7 +40,7 @@ def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:
 
 
 def normalise(states: Tensor) -> Tensor:
-    return rms_norm(states.float(), states.shape[-1:], eps=1e-6)
+    return rms_norm(states, states.shape[-1:], eps=1e-6)
 
 
 class RMSNorm(nn.Module):
@@ -49,13 +49,13 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, states: Tensor) -> Tensor:
-        return normalise(states) * self.weight
+        return rms_norm(states.to(self.weight.dtype), self.weight.shape, self.weight, eps=1e-6)
 
 
 class Block(nn.Module):
-    def __init__(self, number: int, width: int, shape: TransformerShape) -> None:
+    def __init__(self, width: int, shape: TransformerShape) -> None:
         super().__init__()
-        self.number, self.head_width = number, shape.head_width
+        self.head_width = shape.head_width
         hidden = 64 * math.ceil(width * 8 / 3 / 64)
         output_std = INIT_STD / math.sqrt(2 * shape.layers)
         self.attention_norm, self.mlp_norm = RMSNorm(width), RMSNorm(width)
@@ -64,10 +64,11 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
     def forward(self, states: Tensor, cos: Tensor, sin: Tensor, scope: AttentionScope) -> Tensor:
-        qkv = rearrange(self.qkv(self.attention_norm(states)), "t (n h d) -> t n h d", n=3, d=self.head_width)
-        first, second = qkv[:, :2].chunk(2, dim=-1)
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        attended = scope.attend(self.number, torch.cat([rotated.to(qkv.dtype), qkv[:, 2:]], dim=1))
+        qkv = self.qkv(self.attention_norm(states)).unflatten(1, (3, -1, self.head_width))
+        turning, value = qkv.split([2, 1], dim=1)
+        swapped = turning.unflatten(3, (2, -1)).flip(3).flatten(3)
+        query, key = torch.addcmul(turning * cos, swapped, sin).to(qkv.dtype).unbind(dim=1)
+        attended = scope.attend(self, query, key, value.squeeze(1), None)
         states = states + self.dropout(self.attention_out(attended.flatten(1)))
         gate, up = self.gate_and_up(self.mlp_norm(states)).chunk(2, dim=-1)
         return states + self.dropout(self.down(silu(gate) * up))
@@ -79,25 +80,22 @@ class Transformer(nn.Module):
         if width % shape.head_width or shape.head_width % 2:
             raise VoicegraftError(f"head_width {shape.head_width} must be even and divide the width, {width}.")
         self.head_width = shape.head_width
-        self.blocks = nn.ModuleList(Block(number, width, shape) for number in range(shape.layers))
+        self.blocks = nn.ModuleList(Block(width, shape) for _ in range(shape.layers))
         self.norm = RMSNorm(width)
         self.recompute_activations = False
 
     def over_spans(self, states: Tensor, lengths: Sequence[int]) -> Tensor:
         return self(states, Spans(lengths, states.device))
 
-    def open_cache(self) -> DecodeCache:
-        return DecodeCache(self.norm.weight.device)
-
-    def step(self, state: Tensor, cache: DecodeCache) -> Tensor:
-        return self(state, cache.advance())
+    def open_cache(self) -> KeyValues:
+        return KeyValues()
 
     def forward(self, states: Tensor, scope: AttentionScope) -> Tensor:
         """[positions, width] to the same."""
         # Computed here, not kept in a buffer, so that casting the module to bf16 cannot round the frequencies.
         exponents = torch.arange(0, self.head_width, 2, device=states.device, dtype=torch.float32) / self.head_width
         angles = scope.positions[:, None, None, None] * ROTARY_BASE**-exponents
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = torch.cat([angles.cos()] * 2, dim=3), torch.cat([-angles.sin(), angles.sin()], dim=3)
         for block in self.blocks:
             if self.recompute_activations and torch.is_grad_enabled():
                 states = checkpoint(block, states, cos, sin, scope, use_reentrant=False)

@@ -1,7 +1,7 @@
 """What every codec provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,7 +81,30 @@ class Codec(Component, ABC):
         return self.encode_many([audio])[0]
 
     def decode(self, tokens: Tensor) -> Audio:
-        return self.decode_frames(tokens.cpu().view(-1, self.identity.codebooks) - self._offsets())
+        return self.decode_frames(self.frames_of(tokens))
+
+    def frames_of(self, tokens: Tensor) -> Tensor:
+        return tokens.cpu().view(-1, self.identity.codebooks) - self._offsets()
+
+    def open_stream(self) -> "SoundStream":
+        """Override it if the codec can sound a reply before it has all of it."""
+        return SoundStream(self)
 
     def _offsets(self) -> Tensor:
         return torch.arange(self.identity.codebooks) * self.identity.codebook_size
+
+
+class SoundStream:
+    """Decodes one reply. This one waits for its end, so that the sound is that of a whole decode."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec, self._held = codec, list[Tensor]()
+
+    def push(self, tokens: Tensor) -> Iterator[Audio]:
+        """Takes whole frames, and gives any sound that is ready."""
+        self._held.append(tokens)
+        yield from ()
+
+    def finish(self) -> Iterator[Audio]:
+        if self._held:
+            yield self._codec.decode(torch.cat(self._held))

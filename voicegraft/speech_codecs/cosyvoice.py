@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from voicegraft.audio import HEARING_RATE, Audio, read_audio
 from voicegraft.errors import VoicegraftError
-from voicegraft.speech_codecs.base import Codec, CodecIdentity
+from voicegraft.speech_codecs.base import Codec, CodecIdentity, SoundStream
 
 # By version: s3tokenizer's name for the weights, whose checksum it verifies; the codebook size; tokens a second.
 TOKENIZERS = {
@@ -107,13 +107,8 @@ class CosyVoiceCodec(Codec):
             self._decoder.send(codes.flatten().tolist(), "whole") if len(codes) else Audio(torch.zeros(0), SAMPLE_RATE)
         )
 
-    def decode_stream(self, chunks: Iterable[Tensor]) -> Iterator[Audio]:
-        """Sound as the tokens come. It is close to a whole decode, not equal: each chunk sees less of the future."""
-        self._decoder.send([], "start")
-        for chunk in chunks:
-            if len((audio := self._decoder.send(chunk.tolist(), "more")).samples):
-                yield audio
-        yield self._decoder.send([], "end")
+    def open_stream(self) -> SoundStream:
+        return _CosyVoiceStream(self, self._decoder)
 
     @cached_property
     def _decoder(self) -> "_DecoderProcess":
@@ -129,8 +124,30 @@ class CosyVoiceCodec(Codec):
         return _DecoderProcess(self.python, self.repository, self.model_dir, voice)
 
 
+class _CosyVoiceStream(SoundStream):
+    """Close to a whole decode, not equal: each chunk sees less of the future."""
+
+    def __init__(self, codec: Codec, decoder: "_DecoderProcess") -> None:
+        super().__init__(codec)
+        self._decoder, decoder.stream = decoder, self
+        decoder.send([], "start")
+
+    def push(self, tokens: Tensor) -> Iterator[Audio]:
+        yield self._send(tokens.tolist(), "more")
+
+    def finish(self) -> Iterator[Audio]:
+        yield self._send([], "end")
+
+    def _send(self, tokens: list[int], action: Literal["more", "end"]) -> Audio:
+        if self._decoder.stream is not self:
+            raise VoicegraftError("CosyVoice's decoder streams one reply at a time, and another has begun.")
+        return self._decoder.send(tokens, action)
+
+
 class _DecoderProcess:
     """Talks to `cosyvoice_worker.py`: a line of JSON in; a sample count and fp32 samples out."""
+
+    stream: SoundStream | None = None
 
     def __init__(self, python: str, repository: str, model_dir: str, voice: Audio) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

@@ -1,10 +1,16 @@
 """Kyutai's Mimi: 12.5 frames a second."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from voicegraft.audio import Audio
+from voicegraft.speech_codecs.base import SoundStream
 from voicegraft.speech_codecs.pretrained_codec import PretrainedCodec
+
+UPSAMPLER_FRAMES, SEANET_FRAMES = 1, 4  # how far back their convolutions see
 
 
 class MimiCodec(PretrainedCodec):
@@ -31,3 +37,37 @@ class MimiCodec(PretrainedCodec):
 
     def _decode(self, codes: Tensor) -> Tensor:
         return self.model.decode(codes).audio_values
+
+    def open_stream(self) -> SoundStream:
+        return _MimiStream(self)
+
+
+class _MimiStream(SoundStream):
+    """The model's own `decode` caches the transformer but not the convolutions, so its chunks would click."""
+
+    def __init__(self, codec: MimiCodec) -> None:
+        from transformers import DynamicCache
+
+        super().__init__(codec)
+        self._model = model = codec.model
+        # transformers 5.27 moved the first two stages into `decoder`.
+        stages = model.decoder if hasattr(model.decoder, "decoder_seanet") else model
+        self._upsampler, self._transformer = stages.upsample, stages.decoder_transformer
+        self._seanet = getattr(stages, "decoder_seanet", model.decoder)
+        self._cache = DynamicCache(config=self._transformer.config)
+        self._recent: dict[nn.Module, Tensor] = {}
+
+    def push(self, tokens: Tensor) -> Iterator[Audio]:
+        codes = self._codec.frames_of(tokens).T[None].to(self._model.device)
+        with torch.no_grad(), torch.autocast(codes.device.type, enabled=False):
+            states = self._continue(self._upsampler, self._model.quantizer.decode(codes), UPSAMPLER_FRAMES)
+            states = self._transformer(states.transpose(1, 2), past_key_values=self._cache, use_cache=True)[0]
+            per_frame = states.shape[1] // codes.shape[2]
+            samples = self._continue(self._seanet, states.transpose(1, 2), SEANET_FRAMES * per_frame)
+        yield Audio(samples.flatten().cpu(), self._model.config.sampling_rate)
+
+    def _continue(self, stage: nn.Module, fresh: Tensor, context: int) -> Tensor:
+        """What a causal stage makes of `fresh`, [1, channels, time], after its earlier input."""
+        joined = torch.cat([self._recent.get(stage, fresh[..., :0]), fresh], dim=2)
+        self._recent[stage], output = joined[..., -context:], stage(joined)
+        return output[..., -fresh.shape[2] * (output.shape[2] // joined.shape[2]) :]

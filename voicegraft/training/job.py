@@ -8,6 +8,7 @@ from typing import Any
 from lightning import Callback, Trainer
 
 from voicegraft.callbacks import Checkpoints, FiniteGuard, Monitor, StageSwitch, StopControl, Watchdog
+from voicegraft.callbacks.spoken_samples import ERROR_RATES, SpokenSamples
 from voicegraft.console import say
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.datamodules.loaders import end_workers
@@ -89,6 +90,9 @@ class Job:
         for name, stage in self.stages.items():
             stage.validate(name)
         self.module.check_recipe(self.data, self.stages)
+        judges = any(isinstance(callback, SpokenSamples) and callback.judged for callback in self.callbacks)
+        if self.settings.best_metric in ERROR_RATES and not judges:
+            raise VoicegraftError(f"--best_metric {self.settings.best_metric} needs --samples.judged above 0.")
 
     def _new_trainer(self) -> Trainer:
         options, settings = self.trainer_options, self.settings

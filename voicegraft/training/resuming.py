@@ -19,6 +19,8 @@ MAY_CHANGE = (
     "data.train*",  # the shards' contents are compared instead of their location
     "data.val*",
     "data.test*",
+    "data.judge",
+    "data.language",
     "data.rows_per_batch",
     "data.num_workers",
     "data.retries",
@@ -35,6 +37,7 @@ MAY_CHANGE = (
     "model.init_args.*_cache.*",
     "model.init_args.*_weight",
     "model.init_args.activation_checkpointing",
+    "model.init_args.compile_layers",
     "model.init_args.slot_decay",
     "model.init_args.codebook_weights",
     "model.init_args.*dropout",

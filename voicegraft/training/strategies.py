@@ -70,10 +70,10 @@ class PortableStrategy(Strategy):
         for group in self.adam.param_groups:
             group["lr"] = rate
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self) -> Tensor:
         """Before clipping."""
         norm = nn.utils.get_total_norm([weight.grad for weight in self.weights.values() if weight.grad is not None])
-        return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
+        return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
     @contextmanager
     def network_for_inference(self) -> Iterator[nn.Module | None]:

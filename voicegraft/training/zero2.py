@@ -86,9 +86,9 @@ class Zero2(PortableStrategy, DeepSpeedStrategy):
             safe_set_full_fp32_param(self.weights[name], value)
             super().write(name, value)
 
-    def gradient_norm(self) -> float:
-        norm = float(self.optimizers[0].scaled_global_norm())  # type: ignore[attr-defined]
-        return norm if norm >= 0 else float("nan")  # DeepSpeed reports a non-finite norm as -1
+    def gradient_norm(self) -> Tensor:
+        norm = self.optimizers[0].scaled_global_norm()  # type: ignore[attr-defined]
+        return torch.where(norm >= 0, norm, torch.nan)  # DeepSpeed reports a non-finite norm as -1
 
 
 class Zero2Precision(DeepSpeedPrecision):

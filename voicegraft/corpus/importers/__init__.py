@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from voicegraft.corpus.importers import dialogues, lhotse, utterances
+from voicegraft.corpus.importers import dialogues, lhotse, questions, utterances
 from voicegraft.corpus.importers.base import Importer, ImportOptions, Place, RowImporter
 from voicegraft.corpus.records import BadField, BadRow, Record
 from voicegraft.errors import VoicegraftError
@@ -17,6 +17,7 @@ IMPORTERS: dict[str, type[Importer]] = {
     "voiceassistant": dialogues.VoiceAssistantImporter,
     "vocalnet": dialogues.VocalNetImporter,
     "slam-omni": dialogues.SlamOmniImporter,
+    "questions": questions.QuestionsImporter,
     "lhotse": lhotse.CutsImporter,
     "shar": lhotse.SharImporter,
     "nemo": utterances.NemoImporter,

@@ -7,8 +7,9 @@ from typing import Any
 
 from voicegraft.corpus.importers import fields
 from voicegraft.corpus.importers.base import Importer, ImportOptions, Place, RowImporter
+from voicegraft.corpus.importers.questions import QuestionsImporter
 from voicegraft.corpus.importers.rows import Row, numbered_lines
-from voicegraft.corpus.records import BadField, Message, Record
+from voicegraft.corpus.records import Answer, BadField, Message, Record
 from voicegraft.names import keyword
 
 MESSAGE_FIELDS = ("role", "content", "transcript", "audio", "tokens", "speaker")
@@ -21,7 +22,7 @@ def _message(turn: Row, place: Place) -> Message:
         turn = {"role": turn["from"], "content": turn.get("value")}
     fields.refuse_misspellings(turn, MESSAGE_FIELDS)
     role: Any = keyword(fields.required_text(turn, "role"))
-    return Message(
+    message = Message(
         ROLES.get(role, role),  # type: ignore[arg-type]
         content=fields.text(turn, "content"),
         transcript=fields.text(turn, "transcript"),
@@ -29,6 +30,8 @@ def _message(turn: Row, place: Place) -> Message:
         tokens=place.tokens(turn, "tokens"),
         speaker=fields.text(turn, "speaker"),
     )
+    answers = fields.texts(turn, "answers", ";") if message.role == "assistant" else []
+    return Answer(**vars(message), answers=tuple(answers)) if answers else message
 
 
 def _listed(row: Row, name: str) -> list[Any]:
@@ -98,8 +101,10 @@ class TableImporter(RowImporter):
     def claims(self, names: Set[str]) -> bool:
         has_reply = not names.isdisjoint({"reply", "reply_audio", "reply_tokens"})
         # A lone word is a header only if it can be nothing else; "Reply" may just as well be a title.
-        return "messages" not in names and (
-            not names.isdisjoint({"prompt", "user_audio"}) or (has_reply and len(names & {*COLUMNS}) > 1)
+        return (
+            "messages" not in names
+            and not QuestionsImporter().claims(names)
+            and (not names.isdisjoint({"prompt", "user_audio"}) or (has_reply and len(names & {*COLUMNS}) > 1))
         )
 
     def convert(self, row: Row, place: Place) -> list[Record]:

@@ -1,5 +1,6 @@
 """Typed values out of a row. Text stays as typed, apart from spaces and Unicode's canonical form."""
 
+import ast
 import math
 import re
 import unicodedata
@@ -9,6 +10,8 @@ from functools import lru_cache
 from typing import Any
 
 from voicegraft.corpus.records import BadField
+
+QUOTED = r'"(?:[^"\\]|\\.)*+"' + r"|'(?:[^'\\]|\\.)*+'"
 
 
 def text(row: Mapping[str, Any], name: str) -> str | None:
@@ -26,6 +29,19 @@ def required_text(row: Mapping[str, Any], name: str) -> str:
     if value := text(row, name):
         return value
     raise BadField(name, "it is missing or empty")
+
+
+def texts(row: Mapping[str, Any], name: str, separator: str | None = None) -> list[str]:
+    """A list, the same written into a cell as JSON or as Python prints it, or the pieces of a cell."""
+    value = row.get(name)
+    if isinstance(value, str) and re.fullmatch(rf"\[\s*(?:(?:{QUOTED})[\s,]*)*+\]", value.strip()):
+        try:
+            value = [ast.literal_eval(item) for item in re.findall(QUOTED, value)]  # only undoes a text's escapes
+        except (ValueError, SyntaxError) as error:
+            raise BadField(name, "it looks like a list of texts, but is not a well-formed one") from error
+    elif isinstance(value, str) and separator:
+        value = value.split(separator)
+    return list(filter(None, (text({name: each}, name) for each in (value if isinstance(value, list) else [value]))))
 
 
 def seconds(row: Mapping[str, Any], name: str) -> float | None:

@@ -1,0 +1,134 @@
+"""PRIME-Speech as one would first write it with transformers. It shares the memory of our module's weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad, rms_norm
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DynamicCache, LlamaConfig, LlamaModel
+
+from speed.workload import K
+from voicegraft.corpus.dialogue import Dialogue, Turn
+from voicegraft.lightning_modules import PrimeSpeech
+from voicegraft.models.transformer import Transformer
+
+IGNORED = -100
+
+
+def as_llama(ours: Transformer) -> Any:
+    width, hidden = ours.blocks[0].get_parameter("down.weight").shape
+    config = LlamaConfig(
+        vocab_size=3,
+        hidden_size=width,
+        intermediate_size=hidden,
+        num_hidden_layers=len(ours.blocks),
+        num_attention_heads=width // ours.head_width,
+        rms_norm_eps=1e-6,
+    )
+    with torch.device("meta"):
+        llama = LlamaModel(config)
+    llama.embed_tokens, llama.rotary_emb = None, type(llama.rotary_emb)(config).to(ours.norm.weight.device)
+    names = {
+        "attention_norm": ["input_layernorm"],
+        "mlp_norm": ["post_attention_layernorm"],
+        "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "attention_out": ["self_attn.o_proj"],
+        "gate_and_up": ["mlp.gate_proj", "mlp.up_proj"],
+        "down": ["mlp.down_proj"],
+    }
+    weights = {
+        f"layers.{number}.{part}.weight": rows
+        for number, block in enumerate(ours.blocks)
+        for name, parts in names.items()
+        for part, rows in zip(parts, block.get_parameter(f"{name}.weight").data.chunk(len(parts)), strict=True)
+    }
+    llama.load_state_dict(weights | {"norm.weight": ours.norm.weight.data}, assign=True)
+    return llama
+
+
+class PlainPrime:
+    def __init__(self, module: PrimeSpeech) -> None:
+        self.backbone, self.network, self.tap = module.backbone, module.network, module.tap_layer
+        self.post_decoder = as_llama(module.network.post_decoder)
+        self.slot_weights = torch.tensor(list(module.terms.values()), device=module.device)
+        self.end = module.network.mtp_head.output.end_id
+
+    def parameters(self) -> list[nn.Parameter]:
+        shared = [weight for name, weight in self.network.named_parameters() if not name.startswith("post_decoder")]
+        return [*shared, *self.post_decoder.parameters()]
+
+    def collate(self, dialogues: Sequence[Dialogue]) -> dict[str, Tensor]:
+        rows = [self._row(dialogue) for dialogue in dialogues]
+        filler = {"token_ids": 0, "attention_mask": 0, "source": -1, "position_ids": 0, "previous": IGNORED}
+        return {
+            name: pad_sequence([row[name] for row in rows], True, filler.get(name, IGNORED)).to(
+                self.slot_weights.device
+            )
+            for name in rows[0]
+        }
+
+    def _row(self, dialogue: Dialogue) -> dict[str, Tensor]:
+        """The post-decoder's sequence has a step for each prompt position, and then one for each block of the reply."""
+        passages, token_ids = self.backbone.read(dialogue.turns), list[int]()
+        source, positions, labels = list[int](), list[int](), list[Tensor]()
+        for prompt, reply, (_, turn) in zip(passages[::2], passages[1::2], dialogue.exchanges, strict=True):
+            speech = pad(turn.tokens, (0, 1), value=self.end)
+            blocks = pad(speech, (0, -len(speech) % K), value=IGNORED).view(-1, K)
+            start, first = len(token_ids), len(token_ids) + len(prompt) - 1
+            source += [*range(start, first), *(first + s if s < len(reply) else -1 for s in range(len(blocks)))]
+            positions += [*range(first - start), *range(len(blocks))]
+            labels += [torch.full((first - start, K), IGNORED), blocks]
+            token_ids += [*prompt.token_ids, *reply.token_ids]
+        previous = torch.cat(labels).roll(1, dims=0).masked_fill(torch.tensor(positions)[:, None] == 0, IGNORED)
+        lists = {"token_ids": token_ids, "attention_mask": [1] * len(token_ids), "source": source}
+        row = {name: torch.tensor(values) for name, values in (lists | {"position_ids": positions}).items()}
+        return row | {"previous": previous, "labels": torch.cat(labels)}
+
+    def _mix(self, taps: Tensor, embeddings: Tensor, has_text: Tensor, previous: Tensor) -> Tensor:
+        network, present = self.network, (previous != IGNORED)[..., None]
+        taps, embeddings = (
+            rms_norm(x.to(network.text_ended.dtype), x.shape[-1:], eps=1e-6) for x in (taps, embeddings)
+        )
+        text = network.tap_projection(taps) + network.text_projection(embeddings)
+        mean = (network.speech_embedding(previous.clamp(min=0)) * present).sum(-2) / present.sum(-2).clamp(min=1)
+        kind = network.block_size_embedding.weight[K - 1] + network.speaker_embedding.weight[0]
+        history = torch.where(present[..., 0, :], mean, network.speech_start)
+        return torch.where(has_text[..., None], text, network.text_ended) + history + kind
+
+    def _logits(self, states: Tensor) -> Tensor:
+        head = self.network.mtp_head
+        return head.output.heads[0](torch.stack([states + mlp(states) for mlp in head.slots], dim=-2))
+
+    def loss(self, batch: dict[str, Tensor], counts: Tensor) -> Tensor:
+        """This batch's share of a step that has `counts` targets in each slot."""
+        with torch.no_grad():
+            hidden = self.backbone.model(
+                batch["token_ids"], batch["attention_mask"], output_hidden_states=True, use_cache=False
+            ).hidden_states
+        index = batch["source"].clamp(min=0)[..., None].expand(-1, -1, hidden[0].shape[2])
+        taps, embeddings = hidden[self.tap].gather(1, index), hidden[0].gather(1, index)
+        inputs = self._mix(taps, embeddings, batch["source"] >= 0, batch["previous"])
+        # transformers keeps apart the stretches whose positions restart.
+        states = self.post_decoder(inputs_embeds=inputs, position_ids=batch["position_ids"], use_cache=False)[0]
+        losses = cross_entropy(self._logits(states).flatten(0, 2).float(), batch["labels"].flatten(), reduction="none")
+        return (losses.view(-1, K).sum(dim=0) * self.slot_weights / counts).sum()
+
+    @torch.inference_mode()
+    def speak(self, prompt: str, text_tokens: int, speech_tokens: int) -> tuple[list[int], list[int]]:
+        """Greedy. As in the paper's one loop, the backbone takes a step for every block."""
+        model, device = self.backbone.model, self.slot_weights.device
+        text_cache, audio_cache = DynamicCache(config=model.config), DynamicCache(config=self.post_decoder.config)
+        token_ids = torch.tensor([self.backbone.prompt(Turn("user", prompt), None, True).token_ids], device=device)
+        block = torch.full((1, 1, K), IGNORED, device=device)
+        text, speech = list[int](), list[int]()
+        while len(speech) < speech_tokens:
+            output = model(token_ids, past_key_values=text_cache, use_cache=True, output_hidden_states=True)
+            taps, embeddings = output.hidden_states[self.tap][:, -1:], output.hidden_states[0][:, -1:]
+            inputs = self._mix(taps, embeddings, torch.tensor([[len(text) <= text_tokens]], device=device), block)
+            states = self.post_decoder(inputs_embeds=inputs, past_key_values=audio_cache, use_cache=True)[0]
+            token_ids, block = output.logits[:, -1:].argmax(dim=2), self._logits(states).argmax(dim=3)
+            text.append(int(token_ids))
+            speech += block.flatten().tolist()
+        return text[:text_tokens], speech[:speech_tokens]

@@ -1,0 +1,57 @@
+"""`voicegraft serve`."""
+
+import argparse
+import ipaddress
+import socket
+from typing import Any
+
+from voicegraft.backbones.drvoice_parts import PATTERNS
+from voicegraft.cli.options import add_reply_arguments, positive_integer, reply_options, speaking_model, whole_number
+from voicegraft.console import say
+from voicegraft.errors import VoicegraftError
+from voicegraft.serve.conversations import Conversations, Limits
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_reply_arguments(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=whole_number, default=8000, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument("--allowed_host", action="append", default=[], metavar="NAME", help="a name that browsers use")
+    for name, default, what in (
+        ("max_upload_mb", Limits.upload_bytes // 10**6, "of one recording"),
+        ("max_audio_seconds", Limits.audio_seconds, "of one recording"),
+        ("max_conversations", Limits.conversations, "one more ends the longest unused"),
+    ):
+        parser.add_argument(f"--{name}", type=positive_integer, default=default, help=f"{what} (default: {default})")
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    try:
+        import uvicorn
+
+        from voicegraft.serve.app import new_app
+    except ImportError as error:
+        raise VoicegraftError('It needs an extra. Install it with: pip install ".[serve]"') from error
+    with _listen(options.host, options.port) as listener:  # before the slow part, which a taken port would waste
+        model = speaking_model(options)
+        if (not options.pattern or "joint" in PATTERNS[options.pattern].parts) and model.codec.decoder_problem:
+            raise VoicegraftError(f"{model.codec.decoder_problem}.")
+        limits = Limits(
+            options.max_upload_mb * 10**6, options.max_audio_seconds, conversations=options.max_conversations
+        )
+        conversations = Conversations(model, reply_options(options, model), limits)
+        conversations.warm_up()
+        address, port = listener.getsockname()[:2]
+        if not ipaddress.ip_address(address).is_loopback:
+            say("There is no login: anyone who can reach this address can use the model.")
+        say(f"Open http://{f'[{address}]' if ':' in address else address}:{port}/ in a browser. Ctrl-C stops it.")
+        app = new_app(conversations, [options.host, *options.allowed_host])
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1)).run([listener])
+    return {}
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise VoicegraftError(f"Cannot listen on --host {host} --port {port}: {error}.") from error

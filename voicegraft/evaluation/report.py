@@ -1,0 +1,60 @@
+"""The HTML report of an evaluation."""
+
+import json
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from voicegraft.evaluation.measures import MEASURES, UNSPACED_LANGUAGES
+from voicegraft.evaluation.scoring import TurnResult
+from voicegraft.files import atomic_write
+
+SHOWN = 300  # a browser allows a page about a thousand players
+
+
+def with_interval(group: dict[str, Any], name: str) -> str:
+    if group[name] is None:
+        return ""
+    digits = 3 if abs(group[name]) < 10 else 1
+    interval = group["intervals"].get(name)
+    return f"{group[name]:.{digits}f}" + (
+        f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})" if interval else ""
+    )
+
+
+def _marked(heard: str, said: str) -> list[tuple[str, bool]]:
+    """The words that were heard, and whether each is absent from that place in the text."""
+    plain = [["".join(filter(str.isalnum, word.casefold())) for word in each.split()] for each in (heard, said)]
+    blocks = SequenceMatcher(None, *plain, autojunk=False).get_matching_blocks()
+    same = {first + offset for first, _, size in blocks for offset in range(size)}
+    return [(word, number not in same) for number, word in enumerate(heard.split())]
+
+
+def write_report(path: Path, summary: dict[str, Any], settings: dict[str, Any], results: Sequence[TurnResult]) -> None:
+    unit = "cer" if settings["judge"]["language"] in UNSPACED_LANGUAGES else "wer"
+
+    def error_rate(result: TurnResult) -> float:
+        errors, length = result.counts.get(f"speech_{unit}", (0, 1))
+        return errors / max(length, 1)
+
+    def badness(result: TurnResult) -> tuple[float, ...]:
+        return error_rate(result), result.counts["unfinished"][0], -result.counts["text_accuracy"][0]
+
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("voicegraft.evaluation", "."), autoescape=True)
+    page = templates.get_template("report.html").render(
+        summary=summary,
+        settings=settings,
+        settings_text=json.dumps(settings, indent=1, ensure_ascii=False),
+        measures={name: measure.label for name, measure in MEASURES.items() if summary[name] is not None},
+        by_group=[f"speech_{unit}", "text_bleu", "speech_bleu", "text_accuracy", "speech_accuracy", "unfinished"],
+        worst=sorted(results, key=badness, reverse=True)[:SHOWN],
+        unit=unit.upper(),
+        error_rate=error_rate,
+        marked=_marked,
+        with_interval=with_interval,
+    )
+    with atomic_write(path) as partial:
+        partial.write_text(page, encoding="utf-8")

@@ -1,0 +1,53 @@
+"""What a caller sets for a reply, and what comes back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from voicegraft.audio import Audio
+from voicegraft.errors import VoicegraftError
+from voicegraft.generation.sampling import Sampling
+
+StopReason = Literal["end", "text_length", "speech_length", "repetition", "context"]
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    k: int | None = None  # PRIME-Speech's block size; defaults to the one it trained on most
+    pattern: str | None = None  # DrVoice's; defaults to the most direct spoken one that suits the first turn
+    speaker: str | None = None  # defaults to the recipe's first voice
+    system: str | None = None
+    text_sampling: Sampling = field(default_factory=Sampling)
+    speech_sampling: Sampling | None = None  # defaults to the recipe's
+    seed: int = 0
+    max_text_tokens: int = 400
+    max_seconds: float = 150.0
+
+    def __post_init__(self) -> None:
+        if not (self.max_text_tokens >= 1 and self.max_seconds > 0):
+            raise VoicegraftError("max_text_tokens and max_seconds must be above 0.")
+        if not abs(self.seed) < 2**63:
+            raise VoicegraftError("The seed must fit 64 bits.")
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    text_ids: list[int]  # without the end token
+    speech_tokens: Tensor
+    stop_reason: StopReason
+    parts: tuple[tuple[str, str], ...]  # the kind and text of each part in order; `text` is that of the last
+    spoken: bool  # False if the pattern answers in writing
+    text_is_whole: bool  # whether the model ended the text itself
+
+
+@dataclass(frozen=True)
+class TextChunk:
+    text: str
+    part: str  # transcript, text or joint
+
+
+@dataclass(frozen=True)
+class AudioChunk:
+    audio: Audio
