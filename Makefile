@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test lint browser
 
 train: .venv/.installed
 	$(BIN)/python train.py $(ARGS)
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev browser
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The web page is tested in Chromium: the system's, or else Playwright's own.
+browser: .venv/.installed-dev
+	@command -v chromium > /dev/null \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -qqy --no-install-recommends chromium; } \
+	  || $(BIN)/playwright install chromium
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """PRIME-Speech's findings at small scale, on frozen SmolLM2-135M-Instruct and sentences that it never trained on.
 
-python benchmarks/prime_findings.py WORK_DIR [--only train|score]
+python benchmarks/prime_findings.py WORK_DIR
 
 The same command continues after an interruption.
 """
@@ -10,14 +10,22 @@ import json
 import random
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from voicegraft.corpus.dialogue import Dialogue, Turn
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.shard_writer import write_shards
-from voicegraft.saved_models import SavedModel
+from voicegraft.evaluation.measures import ratio
+from voicegraft.evaluation.report import with_interval
+from voicegraft.evaluation.statistics import bootstrap
+from voicegraft.saved_models import SavedModel, newest_checkpoint
 
 RECIPE = Path(__file__).with_suffix(".yaml")
 SYSTEM = Turn("system", "Repeat the user's sentence exactly.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from random import Random
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -125,11 +126,9 @@ class DrVoiceLayout(RowLayout):
         idle = [] if turn_lengths else [0]  # the speech head runs in every batch, since ranks move in step
 
         def joined(name: str, offsets: list[int] | None = None, otherwise: list[int] | None = None) -> Tensor:
-            shifts = offsets or [0] * len(scripts)
-            values = [
-                value + shift for script, shift in zip(scripts, shifts, strict=False) for value in getattr(script, name)
-            ]
-            return torch.tensor(values or otherwise or [], dtype=torch.long)
+            parts = zip(scripts, offsets or [0] * len(scripts), strict=False)
+            values = np.concatenate([np.array(getattr(script, name), np.int64) + shift for script, shift in parts])
+            return torch.from_numpy(values if len(values) else np.array(otherwise or [], np.int64))
 
         counts = torch.tensor([[len(script.text) for script in scripts], [len(script.speech) for script in scripts]])
         return DrVoiceBatch(

@@ -17,7 +17,7 @@ from voicegraft.datamodules.state_cache import CacheSettings, StateCache
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import Sampling, SpeechModel
 from voicegraft.lightning_modules.tally import Tally
-from voicegraft.models.compiled_layers import compile_layers
+from voicegraft.models.layer_wrapping import wrap_layers
 from voicegraft.pretrained import require_fingerprint
 from voicegraft.saved_models import SavedModel
 from voicegraft.seeding import stable_seed
@@ -47,6 +47,7 @@ class SpeechModule(LightningModule, ABC):
     method: str
     network: nn.Module
     layout: RowLayout
+    activation_checkpointing: bool
 
     def __init__(
         self, codec: Codec | None, optimizer: AdamWSettings, speech_sampling: Sampling, compile_layers: bool | None
@@ -87,7 +88,7 @@ class SpeechModule(LightningModule, ABC):
 
     @abstractmethod
     def stacks(self) -> dict[str, Sequence[nn.Module]]:
-        """The layers that run over packed spans, by the name of their network."""
+        """The layers that a training step runs, by the name of their network."""
 
     @abstractmethod
     def shard_units(self) -> list[nn.Module]:
@@ -161,12 +162,11 @@ class SpeechModule(LightningModule, ABC):
             model.to(self.trainer.strategy.root_device)
 
     def on_train_start(self) -> None:
-        if self._compiles or (self._compiles is None and self.device.type == "cuda"):
-            self.compile_stacks()
+        self.wrap_stacks(self.device.type == "cuda" if self._compiles is None else self._compiles)
 
-    def compile_stacks(self) -> None:
+    def wrap_stacks(self, compiles: bool) -> None:
         for name, layers in self.stacks().items():
-            compile_layers(name, layers)
+            wrap_layers(name, layers, compiles, self.activation_checkpointing)
 
     def configure_optimizers(self) -> torch.optim.AdamW:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]

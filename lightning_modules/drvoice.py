@@ -20,8 +20,7 @@ from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.lightning_modules.base import AdamWSettings, SpeechModule
 from voicegraft.lightning_modules.weight_transfer import load_matching, speech_head_from_tts, with_voices_by_name
 from voicegraft.models.drvoice import DrVoiceNetwork, DrVoiceShape
-from voicegraft.models.scoped_lm import PretrainedDecoder
-from voicegraft.models.transformer import Transformer, TransformerShape
+from voicegraft.models.transformer import TransformerShape
 from voicegraft.pretrained import decoder_layers
 from voicegraft.saved_models import SavedModel
 from voicegraft.speech_codecs import Codec, CodecIdentity
@@ -128,18 +127,7 @@ class DrVoice(SpeechModule):
         network = parts.new_network(shape).train()
         for name in set(self.frozen) - {"encoder"}:
             network.get_submodule(name).requires_grad_(False).eval()
-        if self.activation_checkpointing:
-            for model in self._pretrained_stacks(network):
-                model.gradient_checkpointing_enable({"use_reentrant": False})
-            if isinstance(network.speech_head.refiner, Transformer):
-                network.speech_head.refiner.recompute_activations = True
         return network
-
-    @staticmethod
-    def _pretrained_stacks(network: DrVoiceNetwork) -> list[Any]:
-        refiner = network.speech_head.refiner
-        stacks = [network.llm.get_decoder(), refiner.decoder if isinstance(refiner, PretrainedDecoder) else None]
-        return [stack for stack in [*stacks, network.encoder] if stack is not None]
 
     def new_layout(self) -> DrVoiceLayout:
         return DrVoiceLayout(self.parts, self.network.shape, self.pattern_weights)
@@ -192,15 +180,15 @@ class DrVoice(SpeechModule):
         return [cache.fetch(self.layout.cache_path(clip), partial(encoder.frames, clip), self.device) for clip in clips]
 
     def stacks(self) -> dict[str, Sequence[nn.Module]]:
-        llm, refiner = self.network.llm, self.network.speech_head.refiner
+        network, refiner = self.network, self.network.speech_head.refiner
         return {
-            "the LLM": decoder_layers(llm.get_decoder()),
+            "the LLM": decoder_layers(network.llm.get_decoder()),
             "the speech head": list(refiner.blocks if refiner else ()),
+            "the encoder": decoder_layers(network.encoder) if network.encoder else [],
         }
 
     def shard_units(self) -> list[nn.Module]:
-        hearing = decoder_layers(self.network.encoder) if self.network.encoder else []
-        return [layer for stack in self.stacks().values() for layer in stack] + hearing
+        return [layer for stack in self.stacks().values() for layer in stack]
 
     def method_card(self) -> dict[str, Any]:
         shape = asdict(self.network.shape)

@@ -99,9 +99,7 @@ class PrimeSpeech(SpeechModule):
     def new_network(self) -> PrimeSpeechNetwork:
         backbone, codec = self.backbone, self.codec
         shape = self._shape(backbone.width, backbone.embedding_width, codec.codebooks, codec.codebook_size)
-        network = PrimeSpeechNetwork(shape)
-        network.post_decoder.recompute_activations = self.activation_checkpointing
-        return network
+        return PrimeSpeechNetwork(shape)
 
     def new_layout(self) -> PrimeLayout:
         return PrimeLayout(self.backbone, self.network.shape)

@@ -1,9 +1,13 @@
 import json
 import os
+import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
-from tests.support import corpus
+from tests.support import corpus, tone
+
+MICROPHONE_PITCH = 700
 
 # Ranks talk over loopback only, and storage clients find neither real credentials nor a metadata service.
 os.environ |= {
@@ -34,3 +38,22 @@ def small_data(tmp_path_factory):
         overlays[recipe] = folder / f"{recipe}.yaml"
         overlays[recipe].write_text(json.dumps({"data": data, "stages": {stage: {"weights": {"long": 0.5}}}}))
     return overlays
+
+
+@pytest.fixture
+def page(tmp_path):
+    """In headless Chromium, whose microphone hears beeps. Any error of a script fails the test."""
+    beeps = tone(3, 48000, MICROPHONE_PITCH)
+    beeps.samples.view(-1, 12000)[:, 6000:] = 0  # the browser would filter out a steady tone as noise
+    beeps.save_wav(tmp_path / "microphone.wav")
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    flags += ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--no-proxy-server"]
+    flags += [f"--use-file-for-fake-audio-capture={tmp_path / 'microphone.wav'}"]
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser, errors = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags), []
+        page = browser.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+        browser.close()
+    assert not errors

@@ -7,6 +7,7 @@ import random
 import tarfile
 
 import torch
+import transformers
 
 from voicegraft.audio import Audio
 from voicegraft.cli.main import main
@@ -14,6 +15,7 @@ from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.corpus.shard_writer import write_shards
 from voicegraft.generation import Sampling
 from voicegraft.speech_codecs import Codec, CodecIdentity
+from voicegraft.speech_codecs.base import SoundStream
 
 WORDS = ["red", "fox", "runs", "over", "a", "hill", "and", "sleeps"]
 
@@ -38,6 +40,14 @@ class ToneCodec(Codec):
     def decode_frames(self, codes):
         phase = 2 * torch.pi * (codes[:, :1] * 8 + 4) * torch.arange(self.FRAME) / self.FRAME
         return Audio(0.5 * phase.sin().flatten(), self.RATE)
+
+    def open_stream(self):
+        return _ToneStream(self)
+
+
+class _ToneStream(SoundStream):
+    def push(self, tokens):
+        yield self._codec.decode(tokens)
 
 
 def speech(frames, seed=0, codebooks=1, size=16):
@@ -69,6 +79,22 @@ def corpus(folder, count, shard_size=50, codebooks=1, **options):
 
 def tone(seconds=0.5, rate=16000, pitch=440):
     return Audio(0.5 * torch.sin(2 * torch.pi * pitch * torch.arange(round(seconds * rate)) / rate), rate)
+
+
+def tiny_judge(folder):
+    """A random CTC model. What it hears is nonsense, but it follows the sound, and takes no time."""
+    folder.mkdir()
+    (folder / "vocab.json").write_text(json.dumps({symbol: n for n, symbol in enumerate(["<pad>", "<unk>", *"|ab"])}))
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    torch.manual_seed(0)
+    config = transformers.Wav2Vec2Config(vocab_size=5, conv_dim=[8] * 7, **sizes)
+    tokenizer, features = (
+        transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json"),
+        transformers.Wav2Vec2FeatureExtractor(),
+    )
+    for part in (transformers.Wav2Vec2ForCTC(config), tokenizer, features):
+        part.save_pretrained(folder)
+    return folder
 
 
 def scripted(choices):

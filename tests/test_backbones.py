@@ -21,7 +21,9 @@ ARCHITECTURES = {
     "bloom": {},  # ALiBi: it ignores position ids, so packing would leak
     "qwen3": LLAMA_LIKE | {"head_dim": 16},
     "gemma2": LLAMA_LIKE | {"head_dim": 16, "sliding_window": 6},
-    "granite": LLAMA_LIKE | {"embedding_multiplier": 4.0},
+    "mistral": LLAMA_LIKE | {"sliding_window": 12},  # longer than a probe could see
+    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention", "conv"]},  # its convolutions would leak
+    "granite": LLAMA_LIKE | {"embedding_multiplier": 4.0, "logits_scaling": 2.0},
 }
 
 
@@ -68,6 +70,8 @@ def test_packed_taps_and_greedy_text_are_the_models_own(tmp_path, architecture):
         wanted.append(states[-len(each.predicting_ids) - 1 : -1])
     taps = backbone.reply_states([passages[:2], passages[2:]], [2])[0]
     torch.testing.assert_close(taps, torch.cat(wanted), atol=1e-3, rtol=1e-3)
+
+    assert backbone.isolates_packed_dialogues == (architecture in ("gpt2", "qwen3", "granite"))
 
     user = Turn("user", "hello")
     reply = greedy(backbone, backbone.open_stream(), backbone.prompt(user, None, True), 8)

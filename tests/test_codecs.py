@@ -1,5 +1,6 @@
 """Mimi with its real weights; DAC, EnCodec and S3 with small random ones."""
 
+import random
 from itertools import islice
 
 import pytest
@@ -85,3 +86,24 @@ def test_s3_versions_are_told_apart_and_no_program_travels_with_the_tokens():
     assert codec.identity.spec["init_args"] == {"version": 2}
     with pytest.raises(VoicegraftError, match="decoder is not set up"):
         codec.identity.load().decode(torch.tensor([1, 2]))
+
+
+def test_streamed_mimi_equals_a_whole_decode():
+    codec, rng = MimiCodec(), random.Random(0)
+    tokens = torch.cat([each.turns[1].tokens for each in islice(ShardSet.open("packaged:test"), 5)])
+    assert len(tokens) / codec.identity.token_rate > 11  # past the 10 s that its transformer looks back
+    stream, chunks, left = codec.open_stream(), [], tokens
+    for frames in [1, 1, 2, *(rng.randint(1, 30) for _ in tokens)]:
+        if len(left):
+            chunks += stream.push(left[: 4 * frames])
+            assert len(chunks[-1].samples) == min(frames, len(left) // 4) * codec.hop
+        left = left[4 * frames :]
+    streamed = torch.cat([chunk.samples for chunk in [*chunks, *stream.finish()]])
+    torch.testing.assert_close(streamed, codec.decode(tokens).samples, atol=1e-5, rtol=0)
+
+
+def test_a_codec_that_cannot_stream_sounds_the_whole_reply_at_its_end(tmp_path):
+    codec = random_dac(tmp_path)
+    tokens, stream = codec.encode(tone()), codec.open_stream()
+    assert not [*stream.push(tokens[:4]), *stream.push(tokens[4:])]
+    assert torch.equal(next(stream.finish()).samples, codec.decode(tokens).samples)

@@ -1,13 +1,14 @@
 """What DrVoice computes, through the training path and the decoding path."""
 
 import random
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 
 import pytest
 import torch
 
 from tests.support import ToneCodec, exchange, scripted, speech, tone
-from voicegraft.backbones import TinyBackbone, TinyEncoder
+from tests.test_backbones import saved_backbone
+from voicegraft.backbones import CausalLMBackbone, TinyBackbone, TinyEncoder
 from voicegraft.backbones.drvoice_parts import PATTERNS
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.datamodules.packing import Example, SampleRef
@@ -27,12 +28,12 @@ VARIANTS = {
 }
 
 
-def build(pattern=None, codebooks=2, **options):
+def build(pattern=None, codebooks=2, llm=None, **options):
     torch.manual_seed(0)
     head = TransformerShape(layers=2, width=16, head_width=8)
     patterns = pattern and {pattern: 1}
     module = DrVoice(
-        TinyBackbone(depth=2), TinyEncoder(), None, patterns, speech_head=head, speakers=["ann"], **options
+        llm or TinyBackbone(depth=2), TinyEncoder(), None, patterns, speech_head=head, speakers=["ann"], **options
     )
     module.build(ToneCodec(codebooks).identity)
     for name, parameter in module.network.named_parameters():
@@ -102,6 +103,15 @@ def test_cached_decoding_equals_teacher_forcing_and_loses_nothing_of_either_stre
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_and_so_with_each_switch(variant):
     check_decoding(build("STC", **VARIANTS[variant]()), "STC")
+
+
+@pytest.mark.parametrize(("architecture", "traits"), [("granite", (True, False)), ("gemma2", (False, False))])
+def test_and_so_with_llms_that_scale_their_logits_or_attend_in_windows(tmp_path, architecture, traits):
+    module = build("STC", llm=saved_backbone(tmp_path, architecture), speech_head_lm=CausalLMBackbone(str(tmp_path)))
+    assert astuple(module.network.traits) == traits
+    check_decoding(module, "STC")
+    turns, other = three_turns(), [spoken_exchange("x", "other", 3)]
+    torch.testing.assert_close(losses(module, other, turns, sample=1), losses(module, turns), atol=2e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -259,3 +259,39 @@ def test_an_ambiguous_table_gets_its_cause(here, text, named):
 def test_other_encodings_can_be_named(here, encoding):
     (here / "t.csv").write_bytes("prompt;reply\nCafé;b\n".encode(encoding))
     assert prepared(here / "t.csv", f"--encoding={encoding}")["t-1"][0][0] == "Café"
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "answers"),
+    [
+        ("llama.tsv", "Questions\tAnswer\tWav Filename\nWhere?\tParis, France\tscale.wav\n", ["Paris, France"]),
+        ("web.csv", "question,answers,audio_filename\nWhere?,Paris; Lutetia,q.wav\n", ["Paris", "Lutetia"]),
+        (
+            "trivia.csv",
+            'audio_filename,question,answer_normalized_value,answer_normalized_aliases\nq.wav,Where?,paris,"lutetia,paris"\n',
+            ["paris", "lutetia"],
+        ),
+        ("printed.csv", """audio,question,answers\nscale.wav,Where?,"['a; b' ""it's""]"\n""", ["a; b", "it's"]),
+        ("voicebench.jsonl", '{"audio": "scale.wav", "prompt": "Where?", "reference": "Paris"}', ["Paris"]),
+        ("covost.jsonl", '{"audio": "scale.wav", "sentence": "Where?", "translation": "Wo?"}', []),
+        (
+            "own.jsonl",
+            '{"messages": [{"role": "user", "audio": "scale.wav", "transcript": "Where?"}, '
+            '{"role": "assistant", "content": "In Paris.", "answers": ["Paris", "France"]}]}',
+            ["Paris", "France"],
+        ),
+    ],
+)
+def test_test_sets_keep_every_answer(here, name, table, answers):
+    SCALE.save_wav(here / "audios" / "q.wav")
+    (here / name).write_text(table)
+    result("prepare", here / name, "--out", here / "out", TONES)
+    ((user, reply),) = next(iter(ShardSet.open(str(here / "out")))).exchanges
+    assert (user.content, user.transcript, user.clip.seconds, list(reply.answers)) == (None, "Where?", 6, answers)
+    assert reply.content in [*answers[:1], "Wo?", "In Paris."]
+
+
+@pytest.mark.parametrize("rate", [44101, 383_999])
+def test_an_odd_sample_rate_is_resampled_in_little_memory(rate):
+    resampled = tone(1, rate, pitch=440).at_rate(16000)
+    assert len(resampled) == 16000 and torch.fft.rfft(resampled).abs().argmax() == 440

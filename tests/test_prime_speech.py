@@ -18,10 +18,10 @@ from voicegraft.models.transformer import TransformerShape
 from voicegraft.training.schedule import Stage
 
 
-def build(codebooks=1, **options):
+def build(codebooks=1, backbone=None, **options):
     torch.manual_seed(0)
     shape = TransformerShape(layers=2, width=16, head_width=8)
-    module = PrimeSpeech(TinyBackbone(), tap_layer=3, post_decoder=shape, mtp_hidden=8, **options)
+    module = PrimeSpeech(backbone or TinyBackbone(), tap_layer=3, post_decoder=shape, mtp_hidden=8, **options)
     module.build(ToneCodec(codebooks).identity)
     for parameter in module.parameters():  # some start at zero, which would hide their faults
         parameter.data.normal_(std=0.3)

@@ -20,7 +20,7 @@ from voicegraft.files import atomic_write
 HEARING_RATE = 16_000  # what speech encoders take, and so what shards store
 MAX_CLIP_SECONDS = 3600
 RATES = range(1000, 400_000)
-LARGEST_KERNEL, BLOCK_FRAMES = 2**23, 2**16
+LARGEST_KERNEL, BLOCK_SAMPLES = 2**23, 2**22
 OPUS_BIT_RATE = 12_000
 LENGTH_SLACK_SECONDS = 0.25  # manifests round their durations, and lossy formats pad
 AudioFormat = Literal["flac", "opus"]
@@ -89,7 +89,7 @@ def read_audio(
             raise VoicegraftError(f"{name} has a sample rate of {rate} Hz, outside {RATES.start} to {RATES.stop}")
         if channel is not None and not 0 <= channel < block.shape[1]:
             raise VoicegraftError(f"{name} has no channel {channel}")
-        return block.mean(axis=1) if channel is None else block[:, channel].copy()
+        return block.mean(axis=1) if channel is None and block.shape[1] > 1 else block[:, channel or 0].copy()
 
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
@@ -110,7 +110,7 @@ def read_audio(
         and audio.seconds < wanted - LENGTH_SLACK_SECONDS,
         f"is longer than {MAX_CLIP_SECONDS} s; split it into turns": audio.seconds > MAX_CLIP_SECONDS,
         "holds no sound": not len(audio.samples),
-        "holds samples that are not numbers": not audio.samples.isfinite().all(),
+        "holds samples that are not numbers": not np.isfinite(samples).all(),
     }
     for problem, found in problems.items():
         if found:
@@ -122,8 +122,9 @@ def _read(file: IO[bytes], start: float, seconds: float, mono: Downmix) -> tuple
     with soundfile.SoundFile(file) as sound:
         if start:
             sound.seek(min(round(start * sound.samplerate), sound.frames))
-        parts, left = [np.zeros(0, np.float32)], round(seconds * sound.samplerate)
-        while len(block := sound.read(min(left, BLOCK_FRAMES), dtype="float32", always_2d=True)):
+        parts, most = [np.zeros(0, np.float32)], BLOCK_SAMPLES // sound.channels
+        left = min(round(seconds * sound.samplerate), sound.frames)
+        while left and len(block := sound.read(min(left, most), dtype="float32", always_2d=True)):
             parts.append(mono(block, sound.samplerate))
             left -= len(block)
         return np.concatenate(parts), sound.samplerate

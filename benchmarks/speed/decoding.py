@@ -1,7 +1,8 @@
-"""One stream of PRIME-Speech: a greedy reply of 10 s to a prompt as long."""
+"""One stream of PRIME-Speech: a reply of 10 s to a prompt as long."""
 
+import copy
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from speed import measuring, workload
 from speed.plain_prime import PlainPrime
 from speed.training import Bench
-from voicegraft.generation import Reply, ReplyOptions
+from voicegraft.generation import ReplyOptions, Sampling
 from voicegraft.generation.prime_speech import PrimeSpeechModel
 from voicegraft.generation.scheduler import run_together
 from voicegraft.lightning_modules import PrimeSpeech
@@ -24,20 +25,21 @@ PROMPT = workload.words(SECONDS, random.Random(0))
 def _speaking(module: PrimeSpeech) -> PrimeSpeechModel:
     card = {"codec": asdict(module.codec), "network": asdict(module.network.shape), "tap_layer": module.tap_layer}
     card |= {"block_sizes": [workload.K, 1], "speech_sampling": {}}
-    model = PrimeSpeechModel(card, module.backbone, module.network.eval())
+    model = PrimeSpeechModel(card, module.backbone, copy.deepcopy(module.network).eval())
+    model.place(module.device, module.network.text_ended.dtype)
     model.capture = cuda_graph if module.device.type == "cuda" else None
     return model
 
 
 def _options(k: int) -> ReplyOptions:
-    return ReplyOptions(k, max_text_tokens=TEXT_TOKENS, max_seconds=SECONDS)
+    """Speech is sampled as the recipes do it, which costs more than greedy. A random network would loop."""
+    return ReplyOptions(k, speech_sampling=Sampling(0.8, top_k=25), max_text_tokens=TEXT_TOKENS, max_seconds=SECONDS)
 
 
-def _reply(model: PrimeSpeechModel, k: int) -> Reply:
+def _reply(model: PrimeSpeechModel, k: int) -> None:
     reply = model.conversation(_options(k)).reply(PROMPT)
     if (len(reply.text_ids), len(reply.speech_tokens)) != (TEXT_TOKENS, SPEECH_TOKENS):
-        raise SystemExit("The random network's reply ended early, so its time would mislead.")
-    return reply
+        raise SystemExit(f"The random network's reply ended early ({reply.stop_reason}), so its time would mislead.")
 
 
 def _first_tokens(model: PrimeSpeechModel) -> None:
@@ -52,13 +54,13 @@ def prime(bench: Bench) -> dict[str, Any]:
         module.network.mtp_head.output.heads[0].get_parameter("weight")[-1] = 0
 
     # In fp32: a random network's best tokens lie closer together than bf16 can tell.
-    reply = _reply(_speaking(module), workload.K)
+    reply = _speaking(module).conversation(replace(_options(workload.K), speech_sampling=Sampling())).reply(PROMPT)
     if (reply.text_ids, reply.speech_tokens.tolist()) != PlainPrime(module).speak(PROMPT, TEXT_TOKENS, SPEECH_TOKENS):
         raise SystemExit("Our greedy tokens are not the plain path's.")
     for weight in module.backbone.model.parameters():
         weight.data = weight.data.to(bench.dtype)
+    module.network.to(bench.dtype)
     model = _speaking(module)
-    model.place(bench.device, bench.dtype)
 
     works = {
         "k4": partial(_reply, model, workload.K),

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+CPU_PRODUCTS, GPU_PRODUCTS = [(1024, 60), (2048, 10)], [(4096, 400), (8192, 50)]  # sizes, and how often
+
 
 def now(device: torch.device) -> float:
     if device.type == "cuda":
@@ -32,7 +34,7 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s: the best of several large square products, each kept up for a while."""
     rates = []
-    for size, repeats in ((4096, 400), (8192, 50)) if device.type == "cuda" else ((1024, 60), (2048, 10)):
+    for size, repeats in GPU_PRODUCTS if device.type == "cuda" else CPU_PRODUCTS:
         one, other, out = torch.randn(3, size, size, device=device).to(dtype)
         for right in (other, other.T):
             torch.mm(one, right, out=out)

@@ -160,8 +160,7 @@ def useful_operations(module: PrimeSpeech, step: Step) -> float:
 
 def prime(bench: Bench) -> dict[str, Any]:
     sizes, module = bench.sizes, workload.prime_speech(bench.sizes, bench.device, bench.dtype)
-    if bench.compiles:
-        module.compile_stacks()
+    module.wrap_stacks(bench.compiles)
     step = our_step(bench, module, packed(module, workload.dialogues(sizes.dialogues), sizes.prime_row))
     with tempfile.TemporaryDirectory() as folder:
         cache = StateCache(CacheSettings(max_gigabytes=10), Path(folder), "benchmark", writers=1)
@@ -197,9 +196,8 @@ def _cost_by_row_length(bench: Bench, module: PrimeSpeech) -> dict[int, float]:
 def drvoice(bench: Bench) -> dict[str, Any]:
     sizes = bench.sizes
     grouped, ungrouped = (workload.drvoice(sizes, bench.device, group_size) for group_size in (5, 1))
-    if bench.compiles:
-        grouped.compile_stacks()
-        ungrouped.compile_stacks()
+    grouped.wrap_stacks(bench.compiles)
+    ungrouped.wrap_stacks(bench.compiles)
     slow = our_step(bench, ungrouped, packed(ungrouped, workload.dialogues(sizes.dialogues), sizes.drvoice_row))
     slow.figures()
     report, medians = _compare(bench, "drvoice", grouped, PlainDrVoice(grouped), sizes.drvoice_row, slow=slow.seconds)

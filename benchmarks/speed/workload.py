@@ -42,7 +42,7 @@ class Sizes:
     row_lengths: tuple[int, ...] = (1024, 2048, 4096, 8192)
 
 
-SMOL, TINY = LMShape(30, 576, 1536, 9, 3, 49152), LMShape(3, 32, 64, 2, 1, 300)
+SMOL, TINY = LMShape(30, 576, 1536, 9, 3, 49152), LMShape(3, 64, 64, 2, 1, 3000)
 SIZES = {
     # In the papers the post-decoder has 10 layers at the backbone's width, the MTP head half that width, and the
     # speech head 5.5% of the weights of the LLM's layers.

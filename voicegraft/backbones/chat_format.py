@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -24,6 +24,9 @@ class ChatFormat:
         self.template = template or (None if tokenizer.chat_template else PLAIN_TEMPLATE)
         controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+        self._remembered_pieces = lru_cache(maxsize=256)(
+            self._pieces
+        )  # most spoken turns have the same text around them
 
     @cached_property
     def end_id(self) -> int:
@@ -35,7 +38,7 @@ class ChatFormat:
 
     def around_speech(self, user: str, system: str | None, opens: bool, clips_before: int = 0) -> list[list[int]]:
         """The prompt before and after the user's speech, which precedes their text."""
-        return self._pieces(user, system, opens, SPEECH, clips_before)
+        return self._remembered_pieces(user, system, opens, SPEECH, clips_before)
 
     def _pieces(
         self, user: str, system: str | None, opens: bool, speech: str, clips_before: int = 0

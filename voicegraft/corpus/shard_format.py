@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.errors import VoicegraftError, require_format
@@ -98,7 +97,8 @@ def decode_sample(data: bytes, crc32: int) -> Dialogue:
 
 
 def _members(data: bytes) -> dict[str, bytes]:
-    return next(group_by_keys(tar_file_expander([{"url": "", "stream": io.BytesIO(data)}])), {})
+    with tarfile.TarFile(fileobj=io.BytesIO(data)) as tar:
+        return {each.name.partition(".")[2]: data[each.offset_data : each.offset_data + each.size] for each in tar}
 
 
 def _id_hint(data: bytes) -> str:

@@ -28,7 +28,7 @@ def with_interval(group: dict[str, Any], name: str) -> str:
 def _marked(heard: str, said: str) -> list[tuple[str, bool]]:
     """The words that were heard, and whether each is absent from that place in the text."""
     plain = [["".join(filter(str.isalnum, word.casefold())) for word in each.split()] for each in (heard, said)]
-    blocks = SequenceMatcher(None, *plain, autojunk=False).get_matching_blocks()
+    blocks = SequenceMatcher(None, plain[0], plain[1], autojunk=False).get_matching_blocks()
     same = {first + offset for first, _, size in blocks for offset in range(size)}
     return [(word, number not in same) for number, word in enumerate(heard.split())]
 

@@ -17,6 +17,7 @@ from voicegraft.generation.draft import Draft, SpeechDraft
 from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.sampling import Sampling
 from voicegraft.generation.scheduler import Decoding, run_together
+from voicegraft.models.prepacked import prepack
 from voicegraft.models.speech_output import SpeechOutput, speaker_number
 from voicegraft.models.stepper import Capture
 from voicegraft.speech_codecs import Codec, CodecIdentity
@@ -129,9 +130,12 @@ class SpeechModel(ABC):
         return [each[0].reply() if isinstance(each, tuple) else each for each in begun]
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Readies the trained network for decoding, and for nothing else."""
         for parameter in self.network.parameters():  # not the buffers: rotary frequencies stay in fp32
             parameter.data = parameter.data.to(dtype)
         self.network.to(device)
+        if device.type == "cpu":
+            prepack(self.network)
 
     @property
     def device(self) -> torch.device:

@@ -83,7 +83,7 @@ class Draft:
     def reply(self) -> Reply:
         last, parts = self.texts[-1], tuple((text.part, self.spell(text.tokens)) for text in self.texts)
         reasons = [*(text.stop_reason for text in self.texts), self.speech.stop_reason]
-        stop_reason = next((reason for reason in reasons if reason and reason != "end"), "end")
+        stop_reason: StopReason = next((reason for reason in reasons if reason and reason != "end"), "end")
         tokens = torch.tensor(self.speech.tokens[: self.speech.in_whole_frames], dtype=torch.long)
         return Reply(
             parts[-1][1], last.tokens, tokens, stop_reason, parts, last.part == "joint", last.stop_reason == "end"

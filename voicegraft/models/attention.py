@@ -48,14 +48,14 @@ class Spans(AttentionScope):
         self.lengths = list(lengths)
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device, non_blocking=True)
         self.bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        self.has_varlen = device.type == "cuda" and _varlen_is_right(device)
+        self.has_varlen = _has_varlen(device)
         self._device_bounds, self._longest = self.bounds.to(device, non_blocking=True), max(2, *lengths)
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         # Under autocast the rotation leaves queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
         if query.device.type == "cpu":
-            return cpu_attention(query, key, value, self.bounds, scale)[0]
+            return cpu_attention(query, key, value, self.bounds, scale or query.shape[2] ** -0.5)
         key, value = for_each_head(key, query.shape[1]), for_each_head(value, query.shape[1])
         width = query.shape[2]
         if self.has_varlen and value.dtype == torch.bfloat16 and width % 8 == 0 and width <= MOST_VARLEN_HEAD_WIDTH:
@@ -66,7 +66,7 @@ class Spans(AttentionScope):
 @torch.compiler.disable
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, lengths: list[int], scale: float | None) -> Tensor:
     spans = zip(*(heads_first(each).split(lengths, dim=2) for each in (query, key, value)), strict=True)
-    outputs = [scaled_dot_product_attention(*span, is_causal=True, scale=scale) for span in spans]
+    outputs = [scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale) for q, k, v in spans]
     return torch.cat([output[0].transpose(0, 1) for output in outputs])
 
 
@@ -77,6 +77,10 @@ def varlen_attention(
     output = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(-1, 0))
     assert isinstance(output, Tensor)
     return output
+
+
+def _has_varlen(device: torch.device) -> bool:
+    return device.type == "cuda" and _varlen_is_right(device)
 
 
 @cache
@@ -93,6 +97,6 @@ def _varlen_is_right(device: torch.device) -> bool:
     with torch.inference_mode(False), torch.enable_grad():
         return self_check.agrees(
             "variable-length attention",
-            lambda: with_gradients(lambda *inputs: varlen_attention(*inputs, bounds.to(device), max(lengths), 0.1)),
-            with_gradients(lambda *inputs: plain_attention(*inputs, lengths, 0.1)),
+            lambda: with_gradients(lambda q, k, v: varlen_attention(q, k, v, bounds.to(device), max(lengths), 0.1)),
+            with_gradients(lambda q, k, v: plain_attention(q, k, v, lengths, 0.1)),
         )

@@ -57,6 +57,8 @@ class SpeechOutput(nn.Module):
     def forward(self, states: Tensor, targets: SpeechTargets) -> TokenScores:
         """`states` is [tokens, width]. Every head runs, on no rows if need be, so that each has a gradient."""
         choices = torch.where(targets.tokens == self.end_id, self.codebook_size, targets.tokens % self.codebook_size)
+        if self.codebooks == 1:
+            return TokenScores.from_states(states[: len(choices)], self.heads[0].get_parameter("weight"), choices)
         parts = [
             TokenScores.from_states(states.index_select(0, rows), head.get_parameter("weight"), choices[rows])
             for head, rows in zip(self.heads, targets.rows, strict=True)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
-from torch.utils.checkpoint import checkpoint
 
 from voicegraft.errors import VoicegraftError
 from voicegraft.models.attention import AttentionScope, Spans
@@ -82,7 +81,6 @@ class Transformer(nn.Module):
         self.head_width = shape.head_width
         self.blocks = nn.ModuleList(Block(width, shape) for _ in range(shape.layers))
         self.norm = RMSNorm(width)
-        self.recompute_activations = False
 
     def over_spans(self, states: Tensor, lengths: Sequence[int]) -> Tensor:
         return self(states, Spans(lengths, states.device))
@@ -97,8 +95,5 @@ class Transformer(nn.Module):
         angles = scope.positions[:, None, None, None] * ROTARY_BASE**-exponents
         cos, sin = torch.cat([angles.cos()] * 2, dim=3), torch.cat([-angles.sin(), angles.sin()], dim=3)
         for block in self.blocks:
-            if self.recompute_activations and torch.is_grad_enabled():
-                states = checkpoint(block, states, cos, sin, scope, use_reentrant=False)
-            else:
-                states = block(states, cos, sin, scope)
+            states = block(states, cos, sin, scope)
         return self.norm(states)

@@ -1,0 +1,189 @@
+"""The Python API of both methods: streams, batches, seeds and limits."""
+
+from dataclasses import replace
+from itertools import islice, repeat
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tests import test_drvoice, test_prime_speech
+from tests.support import scripted, speech, tone
+from tests.test_backbones import saved_backbone
+from voicegraft import self_check
+from voicegraft.backbones import TinyBackbone
+from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.errors import VoicegraftError
+from voicegraft.generation import (
+    Audio,
+    AudioChunk,
+    ContextFull,
+    Reply,
+    ReplyOptions,
+    Sampling,
+    TextChunk,
+    UnusableSample,
+)
+
+SHORT = ReplyOptions(max_text_tokens=9, max_seconds=1.5)
+MODELS = {
+    "prime": lambda _: test_prime_speech.speaking(test_prime_speech.build(codebooks=3)),
+    "prime without the reset": lambda _: test_prime_speech.speaking(test_prime_speech.build(audio_reset=False)),
+    "prime with sliding windows": lambda folder: test_prime_speech.speaking(
+        test_prime_speech.build(backbone=saved_backbone(folder, "gemma2"))
+    ),
+    "drvoice": lambda _: test_drvoice.speaking(test_drvoice.build("S2M")),
+    "drvoice in a chain": lambda _: test_drvoice.speaking(
+        test_drvoice.build("STC", **test_drvoice.VARIANTS["pretrained head"]())
+    ),
+}
+
+
+@pytest.fixture(params=MODELS)
+def model(request, tmp_path):
+    return MODELS[request.param](tmp_path)
+
+
+@pytest.fixture(params=["prime", "drvoice"])
+def either(request):
+    return MODELS[request.param](None)
+
+
+def said(words, seconds=0.3):
+    return Turn("user", transcript=words, clip=Clip.from_audio(tone(seconds, pitch=200 + 40 * len(words))))
+
+
+def plain(reply):
+    return reply.parts, reply.text_ids, reply.speech_tokens.tolist(), reply.stop_reason
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_batch_gives_the_replies_of_one_at_a_time(model, temperature):
+    sampling = {"text_sampling": Sampling(temperature), "speech_sampling": Sampling(temperature)}
+    options = [replace(SHORT, max_text_tokens=3 + 2 * n, seed=n, **sampling) for n in range(4)]
+    prompts = [[said("ab"[turn] * (1 + 5 * n), 0.3 + n / 2) for n in range(4)] for turn in range(2)]
+    alone, together = ([model.conversation(each) for each in options] for _ in range(2))
+    for turns in prompts:
+        wanted = [plain(talk.reply(turn)) for talk, turn in zip(alone, turns, strict=True)]
+        assert list(map(plain, model.reply_many(list(zip(together, turns, strict=True))))) == wanted
+        assert len(set(map(repr, wanted))) == 4
+
+
+def test_a_batch_shares_its_passes_and_survives_a_bad_turn():
+    model, rows = MODELS["prime"](None), []
+    assert model.backbone.isolates_packed_dialogues
+    model.backbone.layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    talks = [model.conversation(replace(SHORT, max_text_tokens=2)) for _ in range(4)]
+    replies = model.reply_many(list(zip(talks, ["a", " ", "bb", "ccc"], strict=True)))
+    assert list(map(type, replies)) == [Reply, UnusableSample, Reply, Reply] and rows == [4 + 5 + 6, 3, 3]
+    with pytest.raises(VoicegraftError, match="only one turn"):
+        model.reply_many([(talks[0], "a"), (talks[0], "b")])
+
+
+def test_chunks_come_as_they_are_made_and_add_up_to_the_reply(either):
+    words, codebooks = "Grüße, 世界 🙂 and more", either.codec_identity.codebooks
+    text, _ = scripted(TinyBackbone().reply_ids(words))
+    sound, steps = scripted([*(speech(60, 0, codebooks) % 16).tolist(), 16])
+    stream = either.conversation(ReplyOptions(text_sampling=text, speech_sampling=sound)).stream(said("hello"))
+    *chunks, (reply, _) = [(chunk, len(steps)) for chunk in stream]
+    assert "".join(chunk.text for chunk, _ in chunks if isinstance(chunk, TextChunk)) == reply.text == words
+    sounds = [(chunk.audio.samples, made) for chunk, made in chunks if isinstance(chunk, AudioChunk)]
+    assert torch.equal(torch.cat([samples for samples, _ in sounds]), either.audio(reply).samples)
+    assert chunks[0] == (TextChunk("G", "joint"), 0) and sounds[0][1] <= 9 * codebooks and reply.stop_reason == "end"
+    assert torch.is_grad_enabled()
+
+
+def test_a_seed_repeats_a_reply_and_the_speechs_sampling_leaves_primes_text_alone():
+    model, warm = MODELS["prime"](None), replace(SHORT, text_sampling=Sampling(1), speech_sampling=Sampling(3))
+    usual, again, reseeded, greedy = (
+        plain(model.conversation(options).reply("hello"))
+        for options in (warm, warm, replace(warm, seed=5), replace(warm, speech_sampling=Sampling(0)))
+    )
+    assert usual == again and usual[1] != reseeded[1] and usual[2] != reseeded[2]
+    assert usual[1] == greedy[1] and usual[2] != greedy[2]
+
+
+def test_after_an_interruption_prime_goes_on_as_if_the_reply_had_ended_there():
+    model = MODELS["prime"](None)
+
+    def second_reply(first_words, interrupt):
+        text, logits = scripted([*model.backbone.chat.plain_ids(first_words), *[256] * (2 - interrupt)])
+        talk = model.conversation(replace(SHORT, text_sampling=text))
+        list(
+            islice((chunk for chunk in talk.stream("hello") if isinstance(chunk, TextChunk)), 3 if interrupt else None)
+        )
+        return plain(talk.reply("and?")), logits[-1]
+
+    (one, logits), (other, wanted) = second_reply("abc", True), second_reply("abc", False)
+    assert one == other and torch.allclose(logits, wanted, atol=1e-4)
+
+
+def test_an_interrupted_stream_cannot_be_taken_up_again(either):
+    talk = either.conversation(replace(SHORT, text_sampling=scripted([70] * 99)[0]))
+    stream = talk.stream(said("hello"))
+    next(stream)
+    assert len(talk.reply(said("again")).text) == 9
+    with pytest.raises(VoicegraftError, match="later turn"):
+        list(stream)
+
+
+def test_a_refused_turn_leaves_the_conversation_as_it_was(either):
+    talk, untroubled = either.conversation(SHORT), either.conversation(SHORT)
+    assert plain(talk.reply(said("one"))) == plain(untroubled.reply(said("one")))
+    with pytest.raises(ContextFull, match="outgrown the model's 8192 positions; start a new one"):
+        talk.stream("x" * 8180)
+    for bad in ("", Audio(torch.zeros(0), 16000), Audio(torch.zeros(2, 99), 16000), Audio(torch.ones(99) / 0, 16000)):
+        with pytest.raises(UnusableSample):
+            talk.reply(bad)
+    assert plain(talk.reply(said("two"))) == plain(untroubled.reply(said("two")))
+
+
+def test_text_that_loops_is_stopped(either):
+    options = ReplyOptions(text_sampling=scripted([70, 71, 72] * 200)[0], max_seconds=0.2)
+    reply = either.conversation(options).reply(said("hello"))
+    assert (reply.stop_reason, len(reply.text_ids), reply.text_is_whole) == ("repetition", 96, False)
+
+
+def traced(function):
+    """As a CUDA graph does, it repeats the operators of one call on the same memory, and none of its Python."""
+    with torch.inference_mode():
+        return make_fx(function)()
+
+
+@pytest.mark.parametrize("name", ["prime without the reset", "drvoice in a chain"])
+def test_recorded_steps_give_the_plain_replies_to_conversations_that_take_turns(name, monkeypatch):
+    monkeypatch.setattr(self_check, "refused", {})
+    eager, recorded, recordings = MODELS[name](None), MODELS[name](None), []
+    recorded.capture = lambda function: recordings.append(traced(function)) or recordings[-1]
+
+    def replies(model):
+        talks = [model.conversation(SHORT) for _ in range(2)]
+        prompts = ["a", "bb", "c" * 230, "d", "e", "f"]  # the first conversation outgrows its cache on the way
+        return [plain(talks[n % 2].reply(Turn("user", words, clip=said("x").clip))) for n, words in enumerate(prompts)]
+
+    assert replies(recorded) == replies(eager)
+    assert len(recordings) == 3 and not self_check.refused
+
+
+def test_a_recording_that_fails_its_check_is_not_used(monkeypatch, capsys):
+    monkeypatch.setattr(self_check, "refused", {})
+    eager, stale = MODELS["prime"](None), MODELS["prime"](None)
+    stale.capture = lambda function: repeat(function()).__next__
+    assert plain(stale.conversation(SHORT).reply("hello")) == plain(eager.conversation(SHORT).reply("hello"))
+    assert "Not using CUDA graphs for the backbone" in capsys.readouterr().err and len(self_check.refused) == 2
+
+
+@pytest.mark.parametrize("name", ["prime", "drvoice"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_a_model_that_is_placed_for_decoding_computes_the_same(name, dtype, tolerance):
+    def logits(model):
+        sound, shown = scripted(range(1, 16))
+        options = ReplyOptions(text_sampling=scripted([70, 256])[0], speech_sampling=sound, max_seconds=0.15)
+        model.conversation(options).reply(said("hello"))
+        return torch.cat(shown)
+
+    placed = MODELS[name](None)
+    placed.place(torch.device("cpu"), dtype)
+    wanted = logits(MODELS[name](None))
+    assert (logits(placed) - wanted).norm() < tolerance * wanted.norm()
+    assert all(buffer.dtype == torch.float32 for buffer in placed.network.buffers())

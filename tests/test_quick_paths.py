@@ -1,0 +1,174 @@
+"""Each quick path against the plain one, and the GPU path's logic as far as a CPU can run it."""
+
+import importlib
+import json
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests import test_drvoice, test_prime_speech
+from tests.support import exchange, speech
+from voicegraft import self_check
+from voicegraft.lightning_modules.tally import Tally
+from voicegraft.models import attention, cpu_attention, cross_entropy
+from voicegraft.models.cross_entropy import TokenScores
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+@pytest.fixture(autouse=True)
+def nothing_refused_yet(monkeypatch):
+    monkeypatch.setattr(self_check, "refused", {})
+
+
+def with_gradients(output, inputs):
+    direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0))
+    return [output, *torch.autograd.grad(output, inputs, direction)]
+
+
+@pytest.mark.parametrize("key_heads", [2, 6])
+@pytest.mark.parametrize("seed", range(3))
+def test_blocked_attention_equals_torchs_own(seed, key_heads):
+    lengths = [1, 96, 97, *random.Random(seed).choices(range(1, 300), k=3)]
+    inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (6, key_heads, key_heads)]
+    plain = attention.plain_attention(*(attention.for_each_head(each, 6) for each in inputs), lengths, None)
+    ours = attention.Spans(lengths, CPU).attend(None, *inputs, None)
+    torch.testing.assert_close(with_gradients(ours, inputs), with_gradients(plain, inputs), atol=1e-4, rtol=1e-4)
+
+
+def test_the_work_of_attention_is_linear_in_the_row():
+    def operations(spans):
+        states, bounds = torch.randn(200 * spans, 2, 8), attention.Spans([200] * spans, CPU).bounds
+        with FlopCounterMode(display=False) as counter:
+            list(cpu_attention._Blocks(states, states, states, bounds, 1.0))
+        return counter.get_total_flops()
+
+    assert operations(40) == 40 * operations(1) > 0
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_chunked_cross_entropy_equals_the_plain_one_and_never_holds_all_logits(monkeypatch):
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 1)
+    states, weight = (scale * torch.randn(rows, 8) for scale, rows in ((30, 1000), (1, 50)))  # far into the tails
+    inputs, targets = [states.requires_grad_(), weight.requires_grad_()], torch.randint(50, (1000,))
+    with LargestTensor() as largest:
+        ours = TokenScores.from_states(states, weight, targets)
+        found = with_gradients(ours.loss, inputs)
+    plain = TokenScores.from_logits(states @ weight.T, targets)
+    torch.testing.assert_close(found, with_gradients(plain.loss, inputs), atol=1e-3, rtol=1e-4)
+    assert torch.equal(ours.correct, plain.correct) and largest.elements == 256 * 50
+
+
+def module_and_batches(method, **options):
+    """Every batch has other lengths, and another number of dialogues."""
+    talks = [
+        [exchange("q" * n, "a" * (9 - n), speech(4 + 7 * n, n, 2)) for n in range(1, size)] for size in (4, 6, 3, 9)
+    ]
+    if method == "drvoice":
+        module = test_drvoice.build("T2M", **test_drvoice.VARIANTS["pretrained head"](), **options)
+        return module.train(), [test_drvoice.batch_of(module, *([pair] for pair in talk)) for talk in talks]
+    module = test_prime_speech.build(codebooks=2, **options)
+    rows = ([[test_prime_speech.example(module, pair, 4)] for pair in talk] for talk in talks)
+    return module.train(), [module.layout.collate([row]) for row in rows]
+
+
+@pytest.mark.parametrize("method", ["prime", "drvoice"])
+@pytest.mark.parametrize("has_varlen", [False, True])
+def test_a_step_reads_nothing_back_from_its_device(method, has_varlen, monkeypatch):
+    """Meta tensors have no values, so any read by the host raises. They also check each kernel's arguments."""
+    module, (batch, *_) = module_and_batches(method)
+    module.score(batch)  # the start-up checks do read
+    kernel, calls = attention.varlen_attn, []
+    monkeypatch.setattr(attention, "varlen_attn", lambda *given, **named: calls.append(1) or kernel(*given, **named))
+    monkeypatch.setattr(attention, "_has_varlen", lambda device: has_varlen)
+    for model in (module, *module.frozen_models()):
+        model.to(META, torch.bfloat16)
+    batch, tally = batch.to(META), Tally(["s", "source"], module.terms, META)
+    loss, weighted, correct = module.score(batch)
+    weighted.sum().backward()
+    tally.add(batch, loss, weighted, correct)
+    assert tally.over_ranks().objective().is_meta and bool(calls) == has_varlen
+    assert all(weight.grad is not None for weight in module.parameters() if weight.requires_grad)
+
+
+def test_a_kernel_that_fails_its_check_is_not_used(monkeypatch, capsys):
+    def standing_in(lengths):
+        return lambda q, k, v, bounds, *_, scale, **__: attention.plain_attention(q, k, v, lengths(bounds), scale)
+
+    monkeypatch.setattr(attention, "varlen_attn", standing_in(lambda bounds: bounds.diff().tolist()))
+    assert attention._varlen_is_right.__wrapped__(CPU)
+    monkeypatch.setattr(attention, "varlen_attn", standing_in(lambda bounds: [int(bounds[-1])]))  # it leaks
+    assert not attention._varlen_is_right.__wrapped__(CPU)
+    assert "Not using variable-length attention" in capsys.readouterr().err
+
+
+def gradients(module, batch):
+    torch.manual_seed(0)
+    module.zero_grad()
+    module.score(batch)[0].sum().backward()
+    return [weight.grad for weight in module.parameters() if weight.requires_grad]
+
+
+def compiling_with(backend, monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, dynamic, options: real(function, dynamic=dynamic, backend=backend)
+    )
+    torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("method", ["prime", "drvoice"])
+def test_each_stack_compiles_once_whatever_the_batch(method, monkeypatch):
+    graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
+    compiling_with(lambda graph, inputs: (backend(graph, inputs), graphs.append(graph))[0], monkeypatch)
+    (plain, batches), (compiled, _) = (module_and_batches(method, activation_checkpointing=True) for _ in range(2))
+    compiled.wrap_stacks(compiles=True)
+    for batch in batches:
+        torch.testing.assert_close(gradients(compiled, batch), gradients(plain, batch), atol=1e-3, rtol=1e-3)
+    assert len(graphs) == 2 and not self_check.refused
+
+
+def test_and_so_with_the_gpus_attention(monkeypatch):
+    graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
+    compiling_with(lambda graph, inputs: (backend(graph, inputs), graphs.append(graph))[0], monkeypatch)
+    module, batches = module_and_batches("drvoice")
+    monkeypatch.setattr(attention, "_has_varlen", lambda device: True)
+    monkeypatch.setattr(self_check, "agrees", lambda *_: True)  # meta tensors have no values to compare
+    module.to(META, torch.bfloat16).wrap_stacks(compiles=True)
+    for batch in batches:
+        gradients(module, batch.to(META))
+    assert ["varlen_attn" in graph.code for graph in graphs] == [True, True]
+
+
+def test_a_compiler_that_miscompiles_is_not_used(monkeypatch):
+    compiling_with(lambda graph, _: lambda *inputs: [2 * each for each in graph(*inputs)], monkeypatch)
+    (plain, (batch, *_)), (compiled, _) = (module_and_batches("prime") for _ in range(2))
+    compiled.wrap_stacks(compiles=True)
+    torch.testing.assert_close(gradients(compiled, batch), gradients(plain, batch))
+    assert all("differs" in why for why in self_check.refused.values()) and len(self_check.refused) == 2
+
+
+def test_the_benchmark_runs_and_its_baselines_compute_what_we_do(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parent.parent / "benchmarks")
+    monkeypatch.setattr(
+        sys, "argv", ["run.py", "--json", "--sizes=tiny", "--no-compile", "--rounds=1", "--dtype=float32"]
+    )
+    monkeypatch.setattr(importlib.import_module("speed.measuring"), "CPU_PRODUCTS", [(64, 1)])
+    importlib.import_module("run").main()
+    speedups = [
+        f"{name}_speedup" for name in ("prime_train", "drvoice_train", "grouping", "mtp_decode", "prime_decode")
+    ]
+    assert json.loads(capsys.readouterr().out).keys() >= {*speedups, "train_matmul_share", "loader_ratio"}

@@ -1,0 +1,204 @@
+"""`voicegraft serve`, over HTTP on loopback and in Chromium."""
+
+import base64
+import io
+import json
+import queue
+import re
+import socket
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import pytest
+import soundfile
+import torch
+import uvicorn
+from playwright.sync_api import expect
+
+from tests.conftest import MICROPHONE_PITCH
+from tests.support import refusal, tone
+from voicegraft.cli import serve
+from voicegraft.cli.main import main
+from voicegraft.generation import ReplyOptions, Sampling
+from voicegraft.generation.drvoice import DrVoiceConversation
+
+EXPORT = Path(__file__).parent / "formats" / "v1" / "drvoice-export"
+MARKUP = "<img src=x onerror=alert(1)>"
+TEXT = {"Content-Type": "text/plain"}
+
+
+@pytest.fixture(scope="module")
+def server():
+    """The real command on a tiny random DrVoice, whose text begins with markup and whose speech lasts 1 s."""
+    started, heard, gate = queue.Queue(), [], threading.Event()
+    begin, run = DrVoiceConversation._begin, uvicorn.Server.run
+    gate.set()
+
+    def noting(conversation, user):
+        heard.append((conversation, user))
+        forced, choose = iter(conversation._chat.plain_ids(MARKUP)), conversation._choose_text
+        conversation._choose_text = lambda logits: (gate.wait(30) and next(forced, None)) or choose(logits)
+        conversation._choose_speech = lambda logits: int(logits[:16].argmax())
+        return begin(conversation, user)
+
+    options = ReplyOptions(text_sampling=Sampling(1), max_text_tokens=36, max_seconds=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DrVoiceConversation, "_begin", noting)
+        patch.setattr(serve, "reply_options", lambda *_: options)
+        patch.setattr(uvicorn.Server, "run", lambda own, sockets: started.put((own, sockets)) or run(own, sockets))
+        limits = ["--max_upload_mb=1", "--max_audio_seconds=20", "--max_conversations=4"]
+        thread = threading.Thread(target=main, args=(["serve", str(EXPORT), "--port=0", *limits],), daemon=True)
+        thread.start()
+        running, (listener,) = started.get(timeout=120)
+        address, port = listener.getsockname()
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
+            yield SimpleNamespace(client=client, url=str(client.base_url), address=address, heard=heard, gate=gate)
+        running.should_exit = True
+        thread.join(10)
+
+
+def opened(server):
+    return f"/conversations/{server.client.post('/conversations').json()['id']}"
+
+
+def events(response):
+    assert response.status_code == 200, response.text
+    return [json.loads(line) for line in response.text.split("\n") if line]
+
+
+def wav(samples, rate=16000, kind="WAV", subtype="PCM_16"):
+    soundfile.write(buffer := io.BytesIO(), np.asarray(samples), rate, subtype, format=kind)
+    return buffer.getvalue()
+
+
+def test_it_listens_on_loopback_and_refuses_other_origins_and_names(server):
+    assert server.address == "127.0.0.1"
+    foreign = [{"Origin": origin} for origin in ("http://example.invalid", "null", "http://127.0.0.1:1")]
+    for headers in [*foreign, {"Host": "example.invalid", "Origin": "http://example.invalid"}]:
+        assert server.client.post("/conversations", headers=headers).status_code == 403
+    assert server.client.post("/conversations", headers={"Origin": server.url}).status_code == 200
+    assert "default-src 'self'" in server.client.get("/").headers["Content-Security-Policy"]
+
+
+INPUTS = {
+    "no bytes": (lambda: b"", "is empty"),
+    "no samples": (lambda: wav([]), "holds no sound"),
+    "silent": (lambda: wav(np.zeros(16000)), "is silent"),
+    "one sample": (lambda: wav([0.5]), None),
+    "clipped": (lambda: wav((100 * tone().samples).clamp(-1, 1)), None),
+    "far past full scale": (lambda: wav(1e6 * tone().samples, subtype="FLOAT"), None),
+    "not numbers": (lambda: wav([np.nan] * 99, subtype="FLOAT"), "not numbers"),
+    "cut off": (lambda: wav(tone().samples)[:3001], None),
+    "an odd rate": (lambda: wav(tone(rate=44101).samples, 44101), None),
+    "an absurd rate": (lambda: wav(tone().samples, 2_000_000_000), "sample rate"),
+    "long and small": (lambda: wav(np.full(8000 * 600, 0.1), 8000, "FLAC"), "longer than 20 s"),
+    "large": (lambda: bytes(1_000_001), "over 1 MB"),
+    "large, with no stated length": (lambda: iter([bytes(300_000)] * 4), "over 1 MB"),
+    "not audio": (lambda: b"%PDF-1.7 and so on", "not readable"),
+    "blank text": (lambda: " \n", "is empty"),
+    "long text": (lambda: "x" * 8001, "over 8,000 characters"),
+    "text past the context": (lambda: "é" * 5000, "8192 positions"),
+}
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_any_input_gets_a_reply_or_a_clear_error_and_the_conversation_goes_on(server, name):
+    (make, error), path = INPUTS[name], opened(server)
+    response = server.client.post(path, content=make(), headers=TEXT if "text" in name else {})
+    if error:
+        assert 400 <= response.status_code < 500 and error in response.json()["error"]
+    else:
+        assert "stop_reason" in events(response)[-1]
+    reply = events(server.client.post(path, content=wav(tone().samples)))
+    assert sum(len(base64.b64decode(each.get("audio", ""))) for each in reply) == 4 * 8000
+
+
+def test_conversations_stay_apart_and_the_longest_unused_one_ends(server):
+    def say(path, words):
+        return events(server.client.post(path, content=words, headers=TEXT))
+
+    first, second, alone = (opened(server) for _ in range(3))
+    say(first, "one"), say(second, "another")
+    mixed = say(first, "two"), say(second, "two")
+    assert [say(alone, words) for words in ("one", "two")][1] == mixed[0] != mixed[1]
+    opened(server), opened(server)
+    server.client.delete(alone)
+    assert [server.client.post(path, content="x", headers=TEXT).status_code for path in (first, second, alone)] == [
+        404,
+        200,
+        404,
+    ]
+
+
+def test_a_reply_streams_blocks_a_second_turn_and_ends_when_its_listener_leaves(server):
+    path, wait = opened(server), server.gate.wait
+    steps, release = iter(range(99)), threading.Event()
+    server.gate.wait = lambda seconds: next(steps, 0) != 3 or release.wait(seconds)
+    try:
+        with server.client.stream("POST", path, content="hello", headers=TEXT) as response:
+            lines = response.iter_lines()
+            assert json.loads(next(lines)) == {"text": "<", "part": "joint"}
+            assert server.client.post(path, content="more", headers=TEXT).status_code == 409
+        server.client.get("/")  # by its answer the server has seen the listener go
+        release.set()
+        assert "stop_reason" in events(server.client.post(path, content="more", headers=TEXT))[-1]
+        assert next(steps) < 2 * 36
+    finally:
+        release.set()
+        server.gate.wait = wait
+
+
+def test_a_taken_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Cannot listen" in refusal("serve", EXPORT, f"--port={taken.getsockname()[1]}")
+
+
+COUNTING_PLAYBACK = """{
+  const start = AudioBufferSourceNode.prototype.start;
+  window.played = 0;
+  AudioBufferSourceNode.prototype.start = function (when) {
+    this.addEventListener("ended", () => (window.played += this.buffer.duration));
+    start.call(this, when);
+  };
+}"""
+UNTIL_PLAYED = """async seconds => {
+  for (let tries = 0; tries < 400 && played < seconds; tries++) await new Promise(go => setTimeout(go, 50));
+}"""
+
+
+def test_three_spoken_turns_in_a_browser(server, page):
+    page.add_init_script(COUNTING_PLAYBACK)
+    page.goto(server.url)
+    server.heard.clear()
+    for turn, (device, key) in enumerate([(page.mouse, []), (page.keyboard, ["Space"]), (page.mouse, [])], start=1):
+        page.hover("#talk")
+        device.down(*key)
+        expect(page.locator("#talk")).to_have_text("Release to send")
+        page.wait_for_timeout(900)
+        device.up(*key)
+        expect(page.locator(".reply[data-stop-reason]")).to_have_count(turn)
+        expect(page.locator(".reply").last).to_contain_text(re.compile(r"First audio after \d+\.\d\d s"))
+        page.evaluate(UNTIL_PLAYED, turn - 0.01)
+        assert page.evaluate("played") == pytest.approx(turn)
+    assert len(server.heard) == 3 and len({conversation for conversation, _ in server.heard}) == 1
+    for audio in (user.clip.audio for _, user in server.heard):
+        assert torch.fft.rfft(audio.samples).abs().argmax() / audio.seconds == pytest.approx(MICROPHONE_PITCH, abs=20)
+
+
+def test_uploads_typing_errors_and_a_new_conversation_in_a_browser(server, page):
+    page.goto(server.url)
+    server.heard.clear()
+    page.set_input_files("#file", {"name": "notes.wav", "mimeType": "audio/wav", "buffer": b"no sound"})
+    expect(page.locator(".error")).to_contain_text("not readable")
+    page.set_input_files("#file", {"name": f"{MARKUP}.wav", "mimeType": "audio/wav", "buffer": wav(tone().samples)})
+    expect(page.locator(".reply[data-stop-reason] .words")).to_contain_text(MARKUP)
+    for replies in (2, 1):
+        page.get_by_label("Message").press_sequentially(f"{MARKUP}\n")
+        expect(page.locator(".reply[data-stop-reason]")).to_have_count(replies)
+        assert page.locator(".user").last.inner_text() == MARKUP and not page.locator("img").count()
+        page.get_by_text("New conversation").click()
+    (first, _), (second, typed), (third, _) = server.heard
+    assert first is second is not third and typed.content == MARKUP
