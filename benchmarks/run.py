@@ -1,4 +1,4 @@
-"""Training, decoding and loading speed against plain implementations. docs/speed.md has the method and the figures.
+"""Training, decoding and loading speed against plain implementations. docs/results.md has the method and the figures.
 
 python benchmarks/run.py [--json] [--device cuda]
 """

@@ -104,6 +104,6 @@ def test_streamed_mimi_equals_a_whole_decode():
 
 def test_a_codec_that_cannot_stream_sounds_the_whole_reply_at_its_end(tmp_path):
     codec = random_dac(tmp_path)
-    tokens, stream = codec.encode(tone()), codec.open_stream()
-    assert not [*stream.push(tokens[:4]), *stream.push(tokens[4:])]
-    assert torch.equal(next(stream.finish()).samples, codec.decode(tokens).samples)
+    tokens = codec.encode(tone())
+    (only,) = codec.decode_stream(tokens.split(4))
+    assert torch.equal(only.samples, codec.decode(tokens).samples)

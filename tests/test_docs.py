@@ -26,15 +26,15 @@ def run_page(name, *fit_options):
             command(*arguments, *(fit_options if arguments[0] == "fit" else ()))
 
 
-def test_the_tutorial(tmp_path, monkeypatch):
+def test_the_tutorial_and_then_the_python_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     user = next(iter(ShardSet.open("packaged:test"))).turns[0]
     user.clip.audio.save_wav(tmp_path / "recordings" / "001.wav")
     (tmp_path / "recordings" / "001.txt").write_text(user.transcript)
     run_page("tutorial.md", "--stages.next_token.steps=1", "--stages.mtp.steps=20", "--model.tap_layer=3")
-    assert (
-        soundfile.info(tmp_path / "reply.wav").duration > 0 and (tmp_path / "my-voice" / "model.safetensors").exists()
-    )
+    assert soundfile.info(tmp_path / "reply.wav").duration > 0
+    run_page("speaking.md")
+    assert soundfile.info(tmp_path / "streamed.wav").duration > 0
 
 
 def test_the_page_on_extending(tmp_path, monkeypatch):

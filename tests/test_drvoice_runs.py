@@ -137,7 +137,7 @@ def test_an_export_is_a_multi_turn_speech_backbone_for_prime_speech(trained, sma
         reply = ours.reply(user)
         assert reply.text_ids and reply.text_ids == theirs.reply(user).text_ids
         if pitch == 300:
-            assert grafted.text_is_preserved([user], reply, ReplyOptions(**options))
+            assert grafted.text_is_preserved([user], reply)
 
 
 def test_evaluate_takes_a_pattern_and_the_recipes_match(trained, tmp_path):

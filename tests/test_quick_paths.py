@@ -146,7 +146,9 @@ def test_and_so_with_the_gpus_attention(monkeypatch):
     compiling_with(lambda graph, inputs: (backend(graph, inputs), graphs.append(graph))[0], monkeypatch)
     module, batches = module_and_batches("drvoice")
     monkeypatch.setattr(attention, "_has_varlen", lambda device: True)
-    monkeypatch.setattr(self_check, "agrees", lambda _, quick, wanted: bool(quick()))  # meta tensors have no values to compare
+    monkeypatch.setattr(
+        self_check, "agrees", lambda _, quick, wanted: bool(quick())
+    )  # meta tensors have no values to compare
     module.to(META, torch.bfloat16).wrap_stacks(compiles=True)
     for batch in batches:
         gradients(module, batch.to(META))

@@ -133,22 +133,18 @@ def test_conversations_stay_apart_and_the_longest_unused_one_ends(server):
     ]
 
 
-def test_a_reply_streams_blocks_a_second_turn_and_ends_when_its_listener_leaves(server):
-    path, wait = opened(server), server.gate.wait
-    steps, release = iter(range(99)), threading.Event()
-    server.gate.wait = lambda seconds: next(steps, 0) != 3 or release.wait(seconds)
-    try:
-        with server.client.stream("POST", path, content="hello", headers=TEXT) as response:
-            lines = response.iter_lines()
-            assert json.loads(next(lines)) == {"text": "<", "part": "joint"}
-            assert server.client.post(path, content="more", headers=TEXT).status_code == 409
-        server.client.get("/")  # by its answer the server has seen the listener go
-        release.set()
-        assert "stop_reason" in events(server.client.post(path, content="more", headers=TEXT))[-1]
-        assert next(steps) < 2 * 36
-    finally:
-        release.set()
-        server.gate.wait = wait
+@pytest.mark.parametrize("listener_leaves", [False, True])
+def test_a_reply_streams_until_the_next_turn_or_until_its_listener_leaves(server, listener_leaves, monkeypatch):
+    path, steps, release = opened(server), [], threading.Event()
+    monkeypatch.setattr(server.gate, "wait", lambda most: steps.append(1) or len(steps) != 4 or release.wait(most))
+    with server.client.stream("POST", path, content="hello", headers=TEXT) as response:
+        lines = response.iter_lines()
+        assert [json.loads(next(lines)) for _ in range(3)] == [{"text": each, "part": "joint"} for each in "<im"]
+        if listener_leaves:
+            response.close()
+        threading.Timer(1, release.set).start()  # the model is held at its fourth token until then
+        second = server.client.post(opened(server) if listener_leaves else path, content="more", headers=TEXT)
+    assert "stop_reason" in events(second)[-1] and len(steps) <= 4 + 37
 
 
 def test_a_taken_port_is_named():

@@ -11,6 +11,8 @@ from voicegraft.console import say
 from voicegraft.errors import VoicegraftError
 from voicegraft.serve.conversations import Conversations, Limits
 
+CONNECTIONS_A_CONVERSATION = 8  # a browser opens up to six
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reply_arguments(parser)
@@ -46,7 +48,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             say("There is no login: anyone who can reach this address can use the model.")
         say(f"Open http://{f'[{address}]' if ':' in address else address}:{port}/ in a browser. Ctrl-C stops it.")
         app = new_app(conversations, [options.host, *options.allowed_host])
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=1)).run([listener])
+        settings: dict[str, Any] = {"log_level": "warning", "ws": "none", "timeout_graceful_shutdown": 1}
+        connections = CONNECTIONS_A_CONVERSATION * limits.conversations  # each may hold an upload
+        uvicorn.Server(uvicorn.Config(app, limit_concurrency=connections, **settings)).run([listener])
     return {}
 
 

@@ -83,13 +83,8 @@ def new_app(conversations: Conversations, hosts: Collection[str] = ()) -> Starle
         return Response(status_code=204)
 
     async def turn(request: Request) -> Response:
-        talk = conversations.claim(request.path_params["name"])
-        try:
-            events = conversations.reply(talk, await _message(request, conversations.limits))
-        except (Refusal, ClientDisconnect):
-            talk.is_busy = False
-            raise
-        first = await anext(events, {"error": "This conversation has ended."})
+        events = conversations.reply(request.path_params["name"], await _message(request, conversations.limits))
+        first = await anext(events, {"error": "The turn was interrupted."})
         if "error" in first:
             await events.aclose()
             raise Refusal(422, first["error"])

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -39,8 +39,15 @@ class Refusal(Exception):
 @dataclass
 class Talk:
     conversation: Conversation
-    is_busy: bool = False
-    stop: threading.Event = field(default_factory=threading.Event)  # of its latest turn
+    stop: threading.Event | None = None  # of its latest turn
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.stop and not self.stop.is_set())
+
+    def interrupt(self) -> None:
+        if self.stop:
+            self.stop.set()
 
 
 class Conversations:
@@ -74,21 +81,16 @@ class Conversations:
 
     def close(self, name: str) -> None:
         if talk := self._talks.pop(name, None):
-            talk.stop.set()
+            talk.interrupt()
 
-    def claim(self, name: str) -> Talk:
-        """For one turn. Whoever claims it must call `reply`, or clear `is_busy`."""
+    async def reply(self, name: str, message: str | bytes) -> AsyncGenerator[Event]:
+        """Closing it interrupts the reply, and so does the conversation's next turn."""
         if name not in self._talks:
             raise Refusal(404, "This conversation has ended. Start a new one.")
         self._talks.move_to_end(name)
-        if (talk := self._talks[name]).is_busy and not talk.stop.is_set():
-            raise Refusal(409, "This conversation is still replying.")
-        talk.is_busy, talk.stop = True, threading.Event()
-        return talk
-
-    async def reply(self, talk: Talk, message: str | bytes) -> AsyncGenerator[Event]:
-        """Closing it interrupts the reply."""
-        loop, events, stop = asyncio.get_running_loop(), asyncio.Queue[Event | None](), talk.stop
+        talk, loop, events = self._talks[name], asyncio.get_running_loop(), asyncio.Queue[Event | None]()
+        talk.interrupt()
+        talk.stop = stop = threading.Event()
 
         def work() -> None:
             if stop.is_set():
@@ -98,11 +100,7 @@ class Conversations:
                     return
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        def finished(_: object) -> None:
-            talk.is_busy = talk.stop is not stop and talk.is_busy
-            events.put_nowait(None)
-
-        loop.run_in_executor(self._worker, work).add_done_callback(finished)
+        loop.run_in_executor(self._worker, work).add_done_callback(lambda _: events.put_nowait(None))
         try:
             while event := await events.get():
                 yield event

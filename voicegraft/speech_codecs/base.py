@@ -1,7 +1,7 @@
 """What every codec provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,6 +89,13 @@ class Codec(Component, ABC):
     def open_stream(self) -> "SoundStream":
         """Override it if the codec can sound a reply before it has all of it."""
         return SoundStream(self)
+
+    def decode_stream(self, chunks: Iterable[Tensor]) -> Iterator[Audio]:
+        """Sound as the tokens come. Each chunk is whole frames."""
+        stream = self.open_stream()
+        for chunk in chunks:
+            yield from stream.push(chunk)
+        yield from stream.finish()
 
     def _offsets(self) -> Tensor:
         return torch.arange(self.identity.codebooks) * self.identity.codebook_size

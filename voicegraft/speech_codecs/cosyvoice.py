@@ -133,7 +133,8 @@ class _CosyVoiceStream(SoundStream):
         decoder.send([], "start")
 
     def push(self, tokens: Tensor) -> Iterator[Audio]:
-        yield self._send(tokens.tolist(), "more")
+        if len((audio := self._send(tokens.tolist(), "more")).samples):
+            yield audio
 
     def finish(self) -> Iterator[Audio]:
         yield self._send([], "end")
