@@ -30,6 +30,7 @@ from voicegraft.saved_models import SavedModel, newest_checkpoint
 RECIPE = Path(__file__).with_suffix(".yaml")
 SYSTEM = Turn("system", "Repeat the user's sentence exactly.")
 TURNS, SHUFFLES = 6, 4
+TAP = 25  # of the runs that are scored by turn and by k
 SWEPT_LAYERS = (3, 8, 12, 16, 20, 25, 30)
 SHORT_STAGES = ("--stages.next_token.steps=50", "--stages.mtp.steps=350", "--trainer.val_check_interval=400")
 
@@ -72,17 +73,21 @@ def voicegraft(*arguments: Any) -> None:
 def train(work: Path) -> None:
     shared = [f"--config={RECIPE}", f"--data.val={json.dumps(write_data(work / 'data'))}"]
     shared.append(f"--model.tap_cache.folder={work / 'taps'}")
-    voicegraft("fit", *shared, f"--data.train={work / 'data/train'}", f"--run_dir={work / 'reset'}")
-    chosen = chosen_layer(work)
-    ablation = [f"--model.tap_layer={chosen}", "--model.audio_reset=false"]
-    voicegraft("fit", *shared, *ablation, f"--data.train={work / 'data/train'}", f"--run_dir={work / 'no_reset'}")
-    for layer in sorted({*SWEPT_LAYERS, chosen}):
-        sweep = [*SHORT_STAGES, f"--model.tap_layer={layer}", f"--data.train={work / 'data/train_once'}"]
-        voicegraft("fit", *shared, *sweep, f"--run_dir={work / f'layer-{layer}'}")
+
+    def fit(run: str, data: str, *options: str) -> None:
+        if not (done := work / run / "done").exists():
+            voicegraft("fit", *shared, *options, f"--data.train={work / 'data' / data}", f"--run_dir={work / run}")
+            done.touch()
+
+    fit("reset", "train", f"--model.tap_layer={TAP}")
+    fit("no_reset", "train", f"--model.tap_layer={TAP}", "--model.audio_reset=false")
+    fit("cka", "train", "--trainer.max_steps=1")
+    for layer in sorted({*SWEPT_LAYERS, chosen_layer(work)}):
+        fit(f"layer-{layer}", "train_once", *SHORT_STAGES, f"--model.tap_layer={layer}")
 
 
 def chosen_layer(work: Path) -> int:
-    return SavedModel.read(work / "reset").card["tap_layer"]
+    return SavedModel.read(work / "cka").card["tap_layer"]
 
 
 def evaluated(work: Path, run: str, data: str, k: int, timed: int = 0) -> dict[str, Any]:
@@ -118,7 +123,7 @@ def by_layer(work: Path) -> dict[int, dict[str, Any]]:
         events = EventAccumulator(str(work / f"layer-{layer}" / "tensorboard")).Reload()
         tags = sorted(tag for tag in events.Tags()["scalars"] if tag.startswith("val_loss/source_"))
         losses[layer] = np.array([events.Scalars(tag)[-1].value for tag in tags])
-    best, checkpoint = min(losses.values(), key=np.sum), newest_checkpoint(work / "reset")
+    best, checkpoint = min(losses.values(), key=np.sum), newest_checkpoint(work / "cka")
     assert checkpoint
     return {
         layer: {

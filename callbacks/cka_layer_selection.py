@@ -2,24 +2,33 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
+from voicegraft.backbones import Modality
 from voicegraft.console import say
 from voicegraft.datamodules.prime_layout import PrimeBatch
 from voicegraft.errors import VoicegraftError
 from voicegraft.lightning_modules import PrimeSpeech
 from voicegraft.models.cka import linear_cka
+from voicegraft.models.transformer import normalise
 from voicegraft.training.tensorboard import summary_writer, verbatim
 
-TurnViews = tuple[Tensor, Tensor | None, Tensor]  # [layers, width], the mean speech encoding, the token histogram
+
+class TurnViews(NamedTuple):
+    """Means over one turn."""
+
+    states: Tensor  # [layers, width]
+    words: Tensor  # the embeddings of the reply's text
+    speech: Tensor | None  # the encoding of the user's speech
+    histogram: Tensor  # of the reply's speech tokens
 
 
 class CKALayerSelection(Callback):
-    """Picks the layer most like both the last layer (meaning) and the speech (sound), if the recipe names none."""
+    """Picks the layer most like both the reply's words (meaning) and the speech (sound), if the recipe names none."""
 
     def __init__(self, turns: int = 512, depth: tuple[float, float] = (0.4, 0.85)) -> None:
         """
@@ -48,10 +57,11 @@ class CKALayerSelection(Callback):
                 if len(views) >= self.turns:
                     break
 
-        states = torch.stack([layers for layers, _, _ in views]).unbind(dim=1)
-        heard = [speech for _, speech, _ in views if speech is not None]
-        sound = torch.stack(heard if len(heard) == len(views) else [histogram for _, _, histogram in views])
-        meaning, acoustic = ([linear_cka(layer, other) for layer in states] for other in (states[-1], sound))
+        states = torch.stack([view.states for view in views]).unbind(dim=1)
+        heard = [view.speech for view in views if view.speech is not None]
+        sound = torch.stack(heard if len(heard) == len(views) else [view.histogram for view in views])
+        words = torch.stack([view.words for view in views])
+        meaning, acoustic = ([linear_cka(layer, other) for layer in states] for other in (words, sound))
         scores = [math.sqrt(max(one, 0) * max(other, 0)) for one, other in zip(meaning, acoustic, strict=True)]
         self.curves = {"meaning": meaning, "acoustic": acoustic, "score": scores}
         lowest = max(1, math.ceil(self.depth[0] * len(states)))
@@ -92,11 +102,14 @@ def _turn_views(module: PrimeSpeech, batch: PrimeBatch) -> Iterator[TurnViews]:
     backbone, vocabulary = module.backbone, module.codec.vocabulary
     for context in (context for row in batch.contexts for context in row):
         states = torch.stack(backbone.reply_states([[context.passage]], range(1, len(backbone.layers) + 1)))
-        turns = states.float().split([reply.text_tokens for reply in context.replies], dim=1)
-        clips = context.passage.clips
+        passage, sizes = context.passage, [reply.text_tokens for reply in context.replies]
+        said = torch.tensor(passage.token_ids)[torch.tensor(passage.modality) == Modality.REPLY]
+        turns, words = states.float().split(sizes, dim=1), normalise(backbone.embed(said).float()).split(sizes)
+        clips = passage.clips
         for number, (reply, turn) in enumerate(zip(context.replies, turns, strict=True)):
             if len(reply.blocks):
                 tokens = torch.from_numpy(reply.blocks[reply.blocks >= 0])
                 speech = backbone.speech_mean(clips[number]) if len(clips) == len(turns) else None
                 histogram = tokens.bincount(minlength=vocabulary + 1) / len(tokens)
-                yield turn.mean(dim=1).cpu(), None if speech is None else speech.cpu(), histogram
+                means = turn.mean(dim=1).cpu(), words[number].mean(dim=0).cpu()
+                yield TurnViews(*means, None if speech is None else speech.cpu(), histogram)

@@ -45,7 +45,7 @@ def test_the_work_of_attention_is_linear_in_the_row():
     def operations(spans):
         states, bounds = torch.randn(200 * spans, 2, 8), attention.Spans([200] * spans, CPU).bounds
         with FlopCounterMode(display=False) as counter:
-            list(cpu_attention._Blocks(states, states, states, bounds, 1.0))
+            cpu_attention.cpu_attention._init_fn(states, states, states, bounds, 1.0)  # the counter cannot see inside
         return counter.get_total_flops()
 
     assert operations(40) == 40 * operations(1) > 0
@@ -61,7 +61,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_chunked_cross_entropy_equals_the_plain_one_and_never_holds_all_logits(monkeypatch):
-    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(cross_entropy, "CPU_CHUNKS", (256 * 50, 170))
     states, weight = (scale * torch.randn(rows, 8) for scale, rows in ((30, 1000), (1, 50)))  # far into the tails
     inputs, targets = [states.requires_grad_(), weight.requires_grad_()], torch.randint(50, (1000,))
     with LargestTensor() as largest:

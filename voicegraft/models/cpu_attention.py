@@ -5,71 +5,81 @@ time of torch's own kernel, and for short spans a sixth of that in the backward 
 """
 
 from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise, starmap
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor
+from torch.nn.functional import pad
 
 BLOCK = 96
 GRAIN = 16  # spans are padded to it, since each new shape of product costs a kernel's compilation
 
 
-class _Blocks:
-    """Holds tensors as [key heads, padded positions x heads for each key, head width]."""
+def _spans(bounds: Tensor) -> Iterator[slice]:
+    return starmap(slice, pairwise(bounds.tolist()))
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float) -> None:
-        lengths = bounds.long().diff()
-        padded = -(-lengths // GRAIN) * GRAIN
-        self._spans = list(zip((padded.cumsum(0) - padded).tolist(), padded.cumsum(0).tolist(), strict=True))
-        self._places = torch.arange(len(query)) + (padded.cumsum(0) - padded - bounds[:-1]).repeat_interleave(lengths)
-        self._keys, self._share = key.shape[1], query.shape[1] // key.shape[1]
-        self.query, self.key, self.value = self.spread(query).mul_(scale), self.spread(key), self.spread(value)
-        self._mask = query.new_full((BLOCK, BLOCK), -torch.inf).triu(1).repeat_interleave(self._share, dim=0)
 
-    def spread(self, states: Tensor) -> Tensor:
-        grid = states.new_zeros(self._spans[-1][1], *states.shape[1:]).index_copy_(0, self._places, states)
-        return rearrange(grid, "t (k g) d -> k (t g) d", k=self._keys).contiguous()
+def _padded(states: Tensor, keys: int) -> Tensor:
+    """One span as [key heads, padded positions x heads for each key, head width]."""
+    grouped = states.unflatten(1, (keys, -1)).transpose(0, 1)
+    return pad(grouped, (0, 0, 0, 0, 0, -len(states) % GRAIN)).contiguous().flatten(1, 2)
 
-    def gathered(self, states: Tensor) -> Tensor:
-        grid = rearrange(states, "k (t g) d -> t (k g) d", t=self._spans[-1][1])
-        return grid.index_select(0, self._places)
 
-    def __iter__(self) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Each block's rows of queries, the keys that they see, and their weights."""
-        for start, stop in self._spans:
-            for first in range(start, stop, BLOCK):
-                size = min(BLOCK, stop - first)
-                rows, seen = slice(first * self._share, (first + size) * self._share), slice(start, first + size)
-                scores = torch.bmm(self.query[:, rows], self.key[:, seen].mT)
-                scores[:, :, -size:].add_(self._mask[: size * self._share, :size])
-                yield rows, seen, scores.softmax(dim=2)
+def _put(padded: Tensor, target: Tensor) -> None:
+    """The reverse, into `target`."""
+    grouped = target.unflatten(1, (len(padded), -1)).transpose(0, 1)
+    grouped.copy_(padded.unflatten(1, (-1, grouped.shape[2]))[:, : len(target)])
+
+
+@cache
+def _causal_mask(share: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((BLOCK, BLOCK), -torch.inf, dtype=dtype).triu(1).repeat_interleave(share, dim=0)
+
+
+def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Of one padded span: each block's rows of queries, the keys that they see, and their weights."""
+    share = query.shape[1] // key.shape[1]
+    for first in range(0, key.shape[1], BLOCK):
+        size = min(BLOCK, key.shape[1] - first)
+        rows, seen = slice(first * share, (first + size) * share), slice(first + size)
+        scores = torch.bmm(query[:, rows], key[:, seen].mT)
+        scores[:, :, first:].add_(_causal_mask(share, query.dtype)[: size * share, :size])
+        yield rows, seen, scores.softmax(dim=2)
 
 
 @torch.library.custom_op("voicegraft::cpu_attention", mutates_args=())
+@torch.autocast("cpu", enabled=False)
 def cpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float) -> Tensor:
     """All are [positions, heads, head width]. `bounds` holds where each span starts, and where the last one ends."""
-    with torch.autocast("cpu", enabled=False):
-        blocks = _Blocks(query, key, value, bounds, scale)
-        return blocks.gathered(torch.cat([torch.bmm(weights, blocks.value[:, seen]) for _, seen, weights in blocks], 1))
+    output = query.new_empty(query.shape)
+    for span in _spans(bounds):
+        q, k, v = (_padded(each, key.shape[1]) for each in (query[span], key[span] * scale, value[span]))
+        _put(torch.cat([torch.bmm(weights, v[:, seen]) for _, seen, weights in _blocks(q, k)], dim=1), output[span])
+    return output
 
 
 @torch.library.custom_op("voicegraft::cpu_attention_backward", mutates_args=())
+@torch.autocast("cpu", enabled=False)
 def _gradients(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    with torch.autocast("cpu", enabled=False):
-        blocks = _Blocks(query, key, value, bounds, scale)
-        gradient, for_query = blocks.spread(gradient), torch.empty_like(blocks.query)
-        for_key, for_value = (torch.zeros_like(blocks.key, dtype=torch.float32) for _ in range(2))
-        for rows, seen, weights in blocks:
-            for_weights = torch.bmm(gradient[:, rows], blocks.value[:, seen].mT)
+    for_query, for_key, for_value = (each.new_empty(each.shape) for each in (query, key, value))
+    for span in _spans(bounds):
+        g, q, k, v = (
+            _padded(each, key.shape[1]) for each in (gradient[span], query[span], key[span] * scale, value[span])
+        )
+        for_q, (for_k, for_v) = torch.empty_like(q), k.new_zeros(2, *k.shape, dtype=torch.float32)
+        for rows, seen, weights in _blocks(q, k):
+            for_weights = torch.bmm(g[:, rows], v[:, seen].mT)
             for_scores = torch.ops.aten._softmax_backward_data(for_weights, weights, 2, weights.dtype)
-            for_query[:, rows] = torch.bmm(for_scores, blocks.key[:, seen])
-            for_key[:, seen].add_(torch.bmm(for_scores.mT, blocks.query[:, rows]))
-            for_value[:, seen].add_(torch.bmm(weights.mT, gradient[:, rows]))
-        for_key, for_value = (blocks.gathered(each.to(key.dtype)) for each in (for_key, for_value))
-        return blocks.gathered(for_query).mul_(scale), for_key, for_value
+            for_q[:, rows] = torch.bmm(for_scores, k[:, seen])
+            for_k[:, seen].add_(torch.bmm(for_scores.mT, q[:, rows]), alpha=scale)
+            for_v[:, seen].add_(torch.bmm(weights.mT, g[:, rows]))
+        for padded, target in ((for_q, for_query), (for_k, for_key), (for_v, for_value)):
+            _put(padded, target[span])
+    return for_query, for_key, for_value
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

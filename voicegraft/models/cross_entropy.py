@@ -1,5 +1,6 @@
 """Cross-entropy from states and an output matrix, a few rows at a time, so that all the logits never exist at once."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-CHUNK_LOGITS = {"cpu": 2**21, "cuda": 2**27}  # small enough for a CPU's cache, large enough to fill a GPU
-FEWEST_ROWS = 256  # or reading the matrix would cost more than multiplying by it
+# The most values in one matrix product, and in one piece of fp32 work. A CPU wants the second within its cache.
+CPU_CHUNKS, GPU_CHUNKS = (15 * 2**20, 2**20), (2**27, 2**27)
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,17 @@ class TokenScores:
         return cls(*_Chunked.apply(states.to(dtype), weight, targets))
 
 
-def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
-    most = max(FEWEST_ROWS, CHUNK_LOGITS.get(states.device.type, CHUNK_LOGITS["cpu"]) // len(weight))
-    return [slice(first, first + most) for first in range(0, len(states), most)]
+def _chunks(rows: int, vocabulary: int, most_logits: int) -> list[slice]:
+    size = max(1, most_logits // vocabulary)
+    return [slice(first, first + size) for first in range(0, rows, size)]
+
+
+def _logits(states: Tensor, matrix: Tensor) -> Iterator[tuple[slice, Tensor, list[slice]]]:
+    """Each product's rows, its logits, and the pieces in which to take their softmax."""
+    product, softmax = GPU_CHUNKS if states.is_cuda else CPU_CHUNKS
+    for rows in _chunks(len(states), len(matrix), product):
+        logits = states[rows] @ matrix.T
+        yield rows, logits, _chunks(len(logits), len(matrix), softmax)
 
 
 class _Chunked(torch.autograd.Function):
@@ -42,12 +51,14 @@ class _Chunked(torch.autograd.Function):
         matrix = weight.to(states.dtype)
         loss = states.new_empty(len(states), dtype=torch.float32)
         correct = states.new_empty(len(states), dtype=torch.bool)
-        for rows in _chunks(states, matrix):
-            logits, wanted = (states[rows] @ matrix.T).float(), targets[rows, None]
-            best = logits.argmax(dim=1, keepdim=True)
-            # From the best token's chance, which cannot underflow. On a CPU, log_softmax takes six times as long.
-            log_sums = logits.gather(1, best) - logits.softmax(dim=1).gather(1, best).log()
-            loss[rows], correct[rows] = (log_sums - logits.gather(1, wanted))[:, 0], (best == wanted)[:, 0]
+        for rows, product, pieces in _logits(states, matrix):
+            for piece in pieces:
+                logits, wanted = product[piece].float(), targets[rows][piece, None]
+                best = logits.argmax(dim=1, keepdim=True)
+                # From the best token's chance, which cannot underflow. On a CPU, log_softmax takes six times as long.
+                log_sums = logits.gather(1, best) - logits.softmax(dim=1).gather(1, best).log()
+                loss[rows][piece] = (log_sums - logits.gather(1, wanted))[:, 0]
+                correct[rows][piece] = (best == wanted)[:, 0]
         ctx.save_for_backward(states, matrix, targets)
         ctx.mark_non_differentiable(correct)
         ctx.weight_dtype = weight.dtype
@@ -58,11 +69,14 @@ class _Chunked(torch.autograd.Function):
         states, matrix, targets = ctx.saved_tensors
         for_states = torch.empty_like(states)
         for_weight = torch.zeros_like(matrix, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows in _chunks(states, matrix):
-            chances, wanted = (states[rows] @ matrix.T).float().softmax(dim=1), targets[rows, None]
-            errors = chances.scatter_(1, wanted, chances.gather(1, wanted) - 1).to(states.dtype)
+        for rows, errors, pieces in _logits(states, matrix):
+            for piece in pieces:
+                chances, wanted = errors[piece].float().softmax(dim=1), targets[rows][piece, None]
+                errors[piece] = chances.scatter_(1, wanted, chances.gather(1, wanted) - 1)
             # Each row's weight goes on the narrow side of the products.
             for_states[rows] = (errors @ matrix) * gradient[rows, None]
             if for_weight is not None:
-                for_weight += errors.T @ (states[rows] * gradient[rows, None]).to(states.dtype)
+                weighted = (states[rows] * gradient[rows, None]).to(states.dtype)
+                for words in _chunks(*matrix.shape, (GPU_CHUNKS if states.is_cuda else CPU_CHUNKS)[1]):
+                    for_weight[words].add_(errors[:, words].T @ weighted)
         return for_states, None if for_weight is None else for_weight.to(ctx.weight_dtype), None
