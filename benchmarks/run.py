@@ -17,6 +17,7 @@ from speed import decoding, loading, training, workload
 from voicegraft import self_check
 from voicegraft.cli.main import describe_plainly
 from voicegraft.console import say
+from voicegraft.training.allocator import keep_freed_memory
 
 PARTS = {"prime": training.prime, "drvoice": training.drvoice, "decoding": decoding.prime, "loading": loading.ratio}
 
@@ -36,6 +37,8 @@ def main() -> None:
         parser.error("this machine has no GPU")
     warnings.filterwarnings("ignore", message="`past_key_values` is deprecated")
 
+    if not on_gpu:
+        keep_freed_memory()  # as `fit` does. The baselines gain from it too
     dtype = options.dtype or ("bfloat16" if on_gpu or torch.cpu._is_avx512_bf16_supported() else "float32")
     sizes = options.sizes or ("papers" if on_gpu else "small")
     device = torch.empty(0, device=options.device).device
@@ -43,7 +46,8 @@ def main() -> None:
     started, report = time.perf_counter(), dict[str, Any]()
     for name in options.only:
         say(f"Timing {name}, {time.perf_counter() - started:.0f} s in.")
-        report |= PARTS[name](bench)
+        report |= (part := PARTS[name](bench))
+        say(describe_plainly(part))
         gc.collect()
         torch.cuda.empty_cache()
     report["paths_that_failed_their_check"] = self_check.refused

@@ -186,4 +186,5 @@ def test_a_model_that_is_placed_for_decoding_computes_the_same(name, dtype, tole
     placed.place(torch.device("cpu"), dtype)
     wanted = logits(MODELS[name](None))
     assert (logits(placed) - wanted).norm() < tolerance * wanted.norm()
+    assert not any("forward" in vars(each) for each in getattr(placed, "backbone", TinyBackbone()).model.modules())
     assert all(buffer.dtype == torch.float32 for buffer in placed.network.buffers())

@@ -89,7 +89,11 @@ def read_audio(
             raise VoicegraftError(f"{name} has a sample rate of {rate} Hz, outside {RATES.start} to {RATES.stop}")
         if channel is not None and not 0 <= channel < block.shape[1]:
             raise VoicegraftError(f"{name} has no channel {channel}")
-        return block.mean(axis=1) if channel is None and block.shape[1] > 1 else block[:, channel or 0].copy()
+        return (
+            block.mean(axis=1)
+            if channel is None and block.shape[1] > 1
+            else np.ascontiguousarray(block[:, channel or 0])
+        )
 
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
@@ -127,7 +131,7 @@ def _read(file: IO[bytes], start: float, seconds: float, mono: Downmix) -> tuple
         while left and len(block := sound.read(min(left, most), dtype="float32", always_2d=True)):
             parts.append(mono(block, sound.samplerate))
             left -= len(block)
-        return np.concatenate(parts), sound.samplerate
+        return parts[-1] if len(parts) <= 2 else np.concatenate(parts), sound.samplerate
 
 
 def _demux(file: IO[bytes], container: str, start: float, seconds: float, mono: Downmix) -> tuple[np.ndarray, int]:

@@ -42,7 +42,7 @@ def _spoken(count: int) -> list[Dialogue]:
 
 def ratio(bench: Bench) -> dict[str, Any]:
     layout = workload.drvoice(workload.SIZES["tiny"], torch.device("cpu"), pattern="S2M").layout
-    count = DIALOGUES_FOR_EACH_OF_A_STEP * min(bench.sizes.dialogues, 12)
+    count = DIALOGUES_FOR_EACH_OF_A_STEP * min(bench.sizes.prime_step.dialogues, 12)
     with tempfile.TemporaryDirectory() as folder:
         write_shards(_spoken(count), Path(folder), workload.CODEC, SHARD_SIZE)
         data, stage = DialogueDataModule(folder, rows_per_step=1, row_audio_steps=8192), Stage(steps=10**6)

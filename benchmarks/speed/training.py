@@ -126,9 +126,9 @@ def _best_plain_step(
 
 
 def _compare(
-    bench: Bench, name: str, module: SpeechModule, plain: Any, positions: int, **others: Callable[[], float]
+    bench: Bench, name: str, module: SpeechModule, plain: Any, shape: workload.StepShape, **others: Callable[[], float]
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    dialogues = workload.dialogues(bench.sizes.dialogues)
+    dialogues, positions = workload.dialogues(shape.dialogues), shape.row_positions
     rows, speech = packed(module, dialogues, positions), sum(each.audio_seconds(25) for each in dialogues)
     ours = our_step(bench, module, rows)
     size, baseline = _best_plain_step(bench, plain, dialogues, ours, target_counts(rows))
@@ -159,9 +159,9 @@ def useful_operations(module: PrimeSpeech, step: Step) -> float:
 
 
 def prime(bench: Bench) -> dict[str, Any]:
-    sizes, module = bench.sizes, workload.prime_speech(bench.sizes, bench.device, bench.dtype)
+    shape, module = bench.sizes.prime_step, workload.prime_speech(bench.sizes, bench.device, bench.dtype)
     module.wrap_stacks(bench.compiles)
-    step = our_step(bench, module, packed(module, workload.dialogues(sizes.dialogues), sizes.prime_row))
+    step = our_step(bench, module, packed(module, workload.dialogues(shape.dialogues), shape.row_positions))
     with tempfile.TemporaryDirectory() as folder:
         cache = StateCache(CacheSettings(max_gigabytes=10), Path(folder), "benchmark", writers=1)
 
@@ -173,7 +173,7 @@ def prime(bench: Bench) -> dict[str, Any]:
         with_cached_taps()
         rate = partial(measuring.matmul_rate, bench.device, bench.dtype)
         report, medians = _compare(
-            bench, "prime", module, PlainPrime(module), sizes.prime_row, cached=with_cached_taps, rate=rate
+            bench, "prime", module, PlainPrime(module), shape, cached=with_cached_taps, rate=rate
         )
     return report | {
         "train_matmul_share": useful_operations(module, step) / medians["ours"] / medians["rate"],
@@ -194,11 +194,10 @@ def _cost_by_row_length(bench: Bench, module: PrimeSpeech) -> dict[int, float]:
 
 
 def drvoice(bench: Bench) -> dict[str, Any]:
-    sizes = bench.sizes
+    sizes, shape = bench.sizes, bench.sizes.drvoice_step
     grouped, ungrouped = (workload.drvoice(sizes, bench.device, group_size) for group_size in (5, 1))
     grouped.wrap_stacks(bench.compiles)
     ungrouped.wrap_stacks(bench.compiles)
-    slow = our_step(bench, ungrouped, packed(ungrouped, workload.dialogues(sizes.dialogues), sizes.drvoice_row))
-    slow.figures()
-    report, medians = _compare(bench, "drvoice", grouped, PlainDrVoice(grouped), sizes.drvoice_row, slow=slow.seconds)
+    slow = our_step(bench, ungrouped, packed(ungrouped, workload.dialogues(shape.dialogues), shape.row_positions))
+    report, medians = _compare(bench, "drvoice", grouped, PlainDrVoice(grouped), shape, slow=slow.seconds)
     return report | {"grouping_speedup": medians["slow"] / medians["ours"]}

@@ -29,15 +29,20 @@ class LMShape:
 
 
 @dataclass(frozen=True)
+class StepShape:
+    dialogues: int
+    row_positions: int
+
+
+@dataclass(frozen=True)
 class Sizes:
     backbone: LMShape
     post_decoder: TransformerShape
     mtp_hidden: int
     llm: LMShape
     speech_head: LMShape
-    dialogues: int  # in an optimizer step
-    prime_row: int  # positions
-    drvoice_row: int
+    prime_step: StepShape
+    drvoice_step: StepShape
     baseline_batches: tuple[int, ...]  # the sizes to choose among
     row_lengths: tuple[int, ...] = (1024, 2048, 4096, 8192)
 
@@ -47,7 +52,14 @@ SIZES = {
     # In the papers the post-decoder has 10 layers at the backbone's width, the MTP head half that width, and the
     # speech head 5.5% of the weights of the LLM's layers.
     "small": Sizes(
-        SMOL, TransformerShape(10), 288, SMOL, LMShape(7, 256, 704, 4, 4, 260), 12, 4096, 2048, (1, 2, 4, 12)
+        SMOL,
+        TransformerShape(10),
+        288,
+        SMOL,
+        LMShape(7, 256, 704, 4, 4, 260),
+        StepShape(12, 4096),
+        StepShape(5, 2048),
+        (1, 2, 4),
     ),
     "papers": Sizes(
         LMShape(32, 4096, 14336, 32, 8, 32000),
@@ -55,12 +67,21 @@ SIZES = {
         2048,
         LMShape(28, 1536, 8960, 12, 2, 151936),  # Qwen2.5-1.5B
         LMShape(24, 896, 4864, 14, 2, 260),  # the layers of Qwen2.5-0.5B
-        72,
-        8192,
-        2048,
-        (4, 6, 12),
+        StepShape(36, 4096),
+        StepShape(36, 4096),
+        (2, 4, 6, 12),
     ),
-    "tiny": Sizes(TINY, TransformerShape(1, head_width=16), 16, TINY, TINY, 2, 512, 2048, (1, 2), (512, 1024)),
+    "tiny": Sizes(
+        TINY,
+        TransformerShape(1, head_width=16),
+        16,
+        TINY,
+        TINY,
+        StepShape(2, 512),
+        StepShape(2, 2048),
+        (1, 2),
+        (512, 1024),
+    ),
 }
 
 

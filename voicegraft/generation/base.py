@@ -17,7 +17,7 @@ from voicegraft.generation.draft import Draft, SpeechDraft
 from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.sampling import Sampling
 from voicegraft.generation.scheduler import Decoding, run_together
-from voicegraft.models.prepacked import prepack
+from voicegraft.models.prepacked import is_quicker, prepack
 from voicegraft.models.speech_output import SpeechOutput, speaker_number
 from voicegraft.models.stepper import Capture
 from voicegraft.speech_codecs import Codec, CodecIdentity
@@ -134,7 +134,7 @@ class SpeechModel(ABC):
         for parameter in self.network.parameters():  # not the buffers: rotary frequencies stay in fp32
             parameter.data = parameter.data.to(dtype)
         self.network.to(device)
-        if device.type == "cpu":
+        if is_quicker(device):
             prepack(self.network)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from voicegraft.backbones import Backbone, Modality, Passage, TextStream
+from voicegraft.backbones import Backbone, CausalLMBackbone, Modality, Passage, TextStream
 from voicegraft.backbones.base import Feeder
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import ContextFull, VoicegraftError
@@ -17,6 +17,7 @@ from voicegraft.generation.reply import Reply, ReplyOptions
 from voicegraft.generation.scheduler import Call, Decoding
 from voicegraft.models.attention import AttentionScope, on_device
 from voicegraft.models.decode_cache import KeyValues
+from voicegraft.models.prepacked import PrepackedCopies, is_quicker
 from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, PrimeSpeechNetwork, StepInputs
 from voicegraft.models.speech_output import NO_TOKEN
 from voicegraft.models.stepper import Stepper
@@ -31,7 +32,7 @@ class PrimeSpeechModel(SpeechModel):
 
     def __init__(self, card: dict[str, Any], backbone: Backbone, network: PrimeSpeechNetwork) -> None:
         super().__init__(card)
-        self.backbone, self.network = backbone, network
+        self.backbone, self.network, self._copies = backbone, network, PrepackedCopies()
 
     @classmethod
     def restore(cls, card: dict[str, Any], weights: dict[str, Tensor], device: torch.device) -> Self:
@@ -43,6 +44,11 @@ class PrimeSpeechModel(SpeechModel):
         network.load_state_dict(weights, assign=True)
         return cls(card, backbone, network.eval())
 
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().place(device, dtype)
+        if is_quicker(device) and isinstance(self.backbone, CausalLMBackbone):
+            self._copies = PrepackedCopies([*self.backbone.layers, self.backbone.model.get_output_embeddings()])
+
     def conversation(self, options: ReplyOptions | None = None) -> "PrimeConversation":
         return PrimeConversation(self, options or ReplyOptions())
 
@@ -52,7 +58,8 @@ class PrimeSpeechModel(SpeechModel):
 
     def text_step(self, streams: Sequence[TextStream], passages: Sequence[Passage]) -> Iterable[tuple[Tensor, Tensor]]:
         """Each one's tap and logits."""
-        return zip(*self._feeder(streams, passages), strict=True)
+        with self._copies.in_use():
+            return zip(*self._feeder(streams, passages), strict=True)
 
     @cached_property
     def _feeder(self) -> Feeder:

@@ -15,6 +15,7 @@ from voicegraft.datamodules.loaders import end_workers
 from voicegraft.errors import VoicegraftError
 from voicegraft.lightning_modules import SpeechModule
 from voicegraft.saved_models import CHECKPOINT_KEY, SavedModel, newest_checkpoint
+from voicegraft.training.allocator import keep_freed_memory
 from voicegraft.training.ranks import Ranks
 from voicegraft.training.resuming import refuse_changes, require_continuable
 from voicegraft.training.run_folder import RunFolder, State
@@ -70,6 +71,8 @@ class Job:
         self.check()
         self.data.plan_stream(self.module.layout, self.stages, self.seed)
         trainer = self._new_trainer()
+        if trainer.strategy.root_device.type == "cpu":
+            keep_freed_memory()
         if trainer.is_global_zero:
             self.folder.acquire()
         try:
