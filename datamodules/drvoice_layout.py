@@ -127,14 +127,14 @@ class DrVoiceLayout(RowLayout):
 
         def joined(name: str, offsets: list[int] | None = None, otherwise: list[int] | None = None) -> Tensor:
             parts = zip(scripts, offsets or [0] * len(scripts), strict=False)
-            values = np.concatenate([np.array(getattr(script, name), np.int64) + shift for script, shift in parts])
+            values = np.concatenate([np.fromiter(getattr(script, name), np.int64) + shift for script, shift in parts])
             return torch.from_numpy(values if len(values) else np.array(otherwise or [], np.int64))
 
-        counts = torch.tensor([[len(script.text) for script in scripts], [len(script.speech) for script in scripts]])
+        counts = np.array([[len(script.text) for script in scripts], [len(script.speech) for script in scripts]])
         return DrVoiceBatch(
             **self.provenance(rows),
-            target_terms=torch.arange(2).repeat_interleave(counts.sum(dim=1)),
-            target_samples=torch.arange(len(scripts)).repeat(2).repeat_interleave(counts.flatten()),
+            target_terms=torch.from_numpy(np.arange(2).repeat(counts.sum(axis=1))),
+            target_samples=torch.from_numpy(np.tile(np.arange(len(scripts)), 2).repeat(counts.flatten())),
             patterns=[script.pattern for script in examples],
             lengths=[len(script.token_ids) for script in scripts],
             clips=[clip for script in scripts for clip in script.clips],

@@ -34,7 +34,7 @@ def with_gradients(output, inputs):
 @pytest.mark.parametrize("key_heads", [2, 6])
 @pytest.mark.parametrize("seed", range(3))
 def test_blocked_attention_equals_torchs_own(seed, key_heads):
-    lengths = [1, 96, 97, *random.Random(seed).choices(range(1, 300), k=3)]
+    lengths = [1, 128, 129, 20, 17, 32, 3, *random.Random(seed).choices(range(1, 300), k=3)]
     inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (6, key_heads, key_heads)]
     plain = attention.plain_attention(*(attention.for_each_head(each, 6) for each in inputs), lengths, None)
     ours = attention.Spans(lengths, CPU).attend(None, *inputs, None)

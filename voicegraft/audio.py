@@ -114,7 +114,7 @@ def read_audio(
         and audio.seconds < wanted - LENGTH_SLACK_SECONDS,
         f"is longer than {MAX_CLIP_SECONDS} s; split it into turns": audio.seconds > MAX_CLIP_SECONDS,
         "holds no sound": not len(audio.samples),
-        "holds samples that are not numbers": not np.isfinite(samples).all(),
+        "holds samples that are not numbers": header[:4] != b"fLaC" and not np.isfinite(samples).all(),
     }
     for problem, found in problems.items():
         if found:

@@ -6,6 +6,7 @@ import re
 import tarfile
 import zlib
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ SHARD_FORMAT_VERSION = 1
 CATALOGUE_NAME = "dataset.json"
 SHARD_NAME = re.compile(r"[\w-]+\.tar\b")
 INDEX_RECORD = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")])
+NPY_PREFIX = 10  # bytes of magic, version and length, before a header that ends with a line break
 TEXT_FIELDS = ("content", "transcript", "speaker")
 
 
@@ -108,11 +110,21 @@ def _id_hint(data: bytes) -> str:
         return ""
 
 
+@lru_cache(maxsize=8192)
+def _npy_dtype(header: bytes) -> np.dtype:
+    """Parsing a header takes far longer than reading the tokens after it."""
+    np.lib.format.read_magic(file := io.BytesIO(header))
+    return np.lib.format.read_array_header_1_0(file)[2]
+
+
 def _turn(message: dict[str, Any], members: dict[str, bytes]) -> Turn:
     clip = tokens = None
     if name := message.get("audio"):
         clip = Clip(members[name], name.rpartition(".")[2], message["seconds"])
     if name := message.get("tokens"):
-        tokens = torch.from_numpy(np.load(io.BytesIO(members[name]), allow_pickle=False).astype(np.int64))
+        start = members[name].index(b"\n", NPY_PREFIX) + 1
+        tokens = torch.from_numpy(
+            np.frombuffer(members[name], _npy_dtype(members[name][:start]), offset=start).astype(np.int64)
+        )
     texts = {field: message.get(field) for field in TEXT_FIELDS}
     return Turn(message["role"], clip=clip, tokens=tokens, answers=tuple(message.get("answers", ())), **texts)

@@ -1,36 +1,53 @@
 """Causal attention within spans on the CPU, as matrix products over blocks of queries.
 
-It is one operator, so that a compiled layer does not depend on the spans' number or lengths. In bf16 it takes half the
-time of torch's own kernel, and for short spans a sixth of that in the backward pass.
+It is one operator, so that a compiled layer does not depend on the spans' number or lengths. In bf16 it is also
+quicker than torch's own kernel, above all in the backward pass.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-BLOCK = 96
+BLOCK, GROUP_POSITIONS = 128, 512  # so that the scores stay in the cache
 GRAIN = 16  # spans are padded to it, since each new shape of product costs a kernel's compilation
 
 
-def _spans(bounds: Tensor) -> Iterator[slice]:
-    return starmap(slice, pairwise(bounds.tolist()))
+class _Group:
+    """Spans of the same padded length, as one batch of [spans x key heads, positions x heads for each key, width]."""
+
+    def __init__(self, spans: list[tuple[int, int]], length: int, keys: int) -> None:
+        self._spans, self._length, self._keys = spans, length, keys
+
+    def _views(self, batch: Tensor, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        batch = batch.view(len(self._spans), self._keys, self._length, -1, flat.shape[2]).transpose(1, 2)
+        flat = flat.unflatten(1, (self._keys, -1))
+        return ((own[: stop - start], flat[start:stop]) for own, (start, stop) in zip(batch, self._spans, strict=True))
+
+    def take(self, flat: Tensor) -> Tensor:
+        rows = self._length * flat.shape[1] // self._keys
+        batch = flat.new_zeros(len(self._spans) * self._keys, rows, flat.shape[2])
+        for padded, span in self._views(batch, flat):
+            padded.copy_(span)
+        return batch
+
+    def put(self, batch: Tensor, flat: Tensor) -> None:
+        for padded, span in self._views(batch, flat):
+            span.copy_(padded)
 
 
-def _padded(states: Tensor, keys: int) -> Tensor:
-    """One span as [key heads, padded positions x heads for each key, head width]."""
-    grouped = states.unflatten(1, (keys, -1)).transpose(0, 1)
-    return pad(grouped, (0, 0, 0, 0, 0, -len(states) % GRAIN)).contiguous().flatten(1, 2)
-
-
-def _put(padded: Tensor, target: Tensor) -> None:
-    """The reverse, into `target`."""
-    grouped = target.unflatten(1, (len(padded), -1)).transpose(0, 1)
-    grouped.copy_(padded.unflatten(1, (-1, grouped.shape[2]))[:, : len(target)])
+def _groups(bounds: Tensor, keys: int) -> Iterator[_Group]:
+    by_length = defaultdict(list)
+    for start, stop in pairwise(bounds.tolist()):
+        by_length[-((start - stop) // GRAIN) * GRAIN].append((start, stop))
+    for length, spans in by_length.items():
+        while spans:  # in powers of two, again for the sake of few shapes
+            count = 1 << (min(len(spans), max(1, GROUP_POSITIONS // length)).bit_length() - 1)
+            yield _Group([spans.pop() for _ in range(count)], length, keys)
 
 
 @cache
@@ -39,7 +56,7 @@ def _causal_mask(share: int, dtype: torch.dtype) -> Tensor:
 
 
 def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Of one padded span: each block's rows of queries, the keys that they see, and their weights."""
+    """Each block's rows of queries, the keys that they see, and their weights."""
     share = query.shape[1] // key.shape[1]
     for first in range(0, key.shape[1], BLOCK):
         size = min(BLOCK, key.shape[1] - first)
@@ -49,14 +66,18 @@ def _blocks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, Tensor]]
         yield rows, seen, scores.softmax(dim=2)
 
 
+def _joined(blocks: list[Tensor]) -> Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
+
+
 @torch.library.custom_op("voicegraft::cpu_attention", mutates_args=())
 @torch.autocast("cpu", enabled=False)
 def cpu_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float) -> Tensor:
     """All are [positions, heads, head width]. `bounds` holds where each span starts, and where the last one ends."""
     output = query.new_empty(query.shape)
-    for span in _spans(bounds):
-        q, k, v = (_padded(each, key.shape[1]) for each in (query[span], key[span] * scale, value[span]))
-        _put(torch.cat([torch.bmm(weights, v[:, seen]) for _, seen, weights in _blocks(q, k)], dim=1), output[span])
+    for group in _groups(bounds, key.shape[1]):
+        q, k, v = group.take(query), group.take(key).mul_(scale), group.take(value)
+        group.put(_joined([torch.bmm(weights, v[:, seen]) for _, seen, weights in _blocks(q, k)]), output)
     return output
 
 
@@ -66,20 +87,27 @@ def _gradients(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     for_query, for_key, for_value = (each.new_empty(each.shape) for each in (query, key, value))
-    for span in _spans(bounds):
-        g, q, k, v = (
-            _padded(each, key.shape[1]) for each in (gradient[span], query[span], key[span] * scale, value[span])
-        )
-        for_q, (for_k, for_v) = torch.empty_like(q), k.new_zeros(2, *k.shape, dtype=torch.float32)
+    for group in _groups(bounds, key.shape[1]):
+        g, q, k, v = group.take(gradient), group.take(query), group.take(key).mul_(scale), group.take(value)
+        for_q, for_k, for_v = [], None, None
         for rows, seen, weights in _blocks(q, k):
             for_weights = torch.bmm(g[:, rows], v[:, seen].mT)
             for_scores = torch.ops.aten._softmax_backward_data(for_weights, weights, 2, weights.dtype)
-            for_q[:, rows] = torch.bmm(for_scores, k[:, seen])
-            for_k[:, seen].add_(torch.bmm(for_scores.mT, q[:, rows]), alpha=scale)
-            for_v[:, seen].add_(torch.bmm(weights.mT, g[:, rows]))
-        for padded, target in ((for_q, for_query), (for_k, for_key), (for_v, for_value)):
-            _put(padded, target[span])
+            for_q.append(torch.bmm(for_scores, k[:, seen]))
+            for_k = _added(for_k, torch.bmm(for_scores.mT, q[:, rows]))
+            for_v = _added(for_v, torch.bmm(weights.mT, g[:, rows]))
+        assert for_k is not None and for_v is not None
+        for batch, flat in ((_joined(for_q), for_query), (for_k.mul_(scale), for_key), (for_v, for_value)):
+            group.put(batch, flat)
     return for_query, for_key, for_value
+
+
+def _added(earlier: Tensor | None, longer: Tensor) -> Tensor:
+    """Sums in fp32. Each block sees the keys of the one before it, and more."""
+    if earlier is not None:
+        longer = longer.float()
+        longer[:, : earlier.shape[1]].add_(earlier)
+    return longer
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
