@@ -68,7 +68,7 @@ SIZES = {
         LMShape(28, 1536, 8960, 12, 2, 151936),  # Qwen2.5-1.5B
         LMShape(24, 896, 4864, 14, 2, 260),  # the layers of Qwen2.5-0.5B
         StepShape(36, 4096),
-        StepShape(36, 4096),
+        StepShape(24, 2048),
         (2, 4, 6, 12),
     ),
     "tiny": Sizes(
@@ -120,7 +120,8 @@ def _ready(module: Any, device: torch.device) -> Any:
 def prime_speech(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> PrimeSpeech:
     torch.manual_seed(0)
     backbone, tap = RandomLM(sizes.backbone, device, dtype), round(sizes.backbone.layers * 2 / 3)
-    module = _ready(PrimeSpeech(backbone, None, tap, sizes.post_decoder, sizes.mtp_hidden), device)
+    with device:  # a CPU would take a minute to draw 2B weights
+        module = _ready(PrimeSpeech(backbone, None, tap, sizes.post_decoder, sizes.mtp_hidden), device)
     for weight in module.network.parameters():
         if not weight.any():  # or the checks would miss faults behind the weights that start at zero
             nn.init.normal_(weight, std=0.02)

@@ -110,9 +110,8 @@ class Evaluation:
         start, is_one_folder = 0, len({shard.folder for shard in shards.shards}) == 1
         for shard in shards.shards:
             first, stop = max(taken.start - start, 0), min(taken.stop - start, shard.summary.dialogues)
-            for number, sample in enumerate(
-                self._reader(shard).read(first, stop) if first < stop else [], start + first
-            ):
+            samples = self._reader(shard).read(first, stop) if first < stop else []
+            for number, sample in enumerate(samples, start + first):
                 dialogue = sample.decode()
                 if any(turn.tokens is not None for turn in dialogue.turns):
                     self.model.codec_identity.require_same(shards.codec, "the model", shards.location)
