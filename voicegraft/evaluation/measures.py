@@ -63,9 +63,9 @@ class Measure:
 
 
 MEASURES = {
-    "speech_wer": Measure("Speech WER, against the model's own text"),
+    "speech_wer": Measure("Speech WER against its own text"),
     "codec_floor_wer": Measure("The codec's floor, WER"),
-    "speech_cer": Measure("Speech CER, against the model's own text"),
+    "speech_cer": Measure("Speech CER against its own text"),
     "codec_floor_cer": Measure("The codec's floor, CER"),
     "text_bleu": Measure("BLEU of the text", bleu),
     "speech_bleu": Measure("BLEU of the transcribed speech", bleu),

@@ -32,8 +32,8 @@ class TokenScores:
         return cls(*_Chunked.apply(states.to(dtype), weight, targets))
 
 
-def _chunks(rows: int, vocabulary: int, most_logits: int) -> list[slice]:
-    size = max(1, most_logits // vocabulary)
+def _chunks(rows: int, width: int, most_values: int) -> list[slice]:
+    size = max(1, most_values // width)
     return [slice(first, first + size) for first in range(0, rows, size)]
 
 
@@ -77,6 +77,6 @@ class _Chunked(torch.autograd.Function):
             for_states[rows] = (errors @ matrix) * gradient[rows, None]
             if for_weight is not None:
                 weighted = (states[rows] * gradient[rows, None]).to(states.dtype)
-                for words in _chunks(*matrix.shape, (GPU_CHUNKS if states.is_cuda else CPU_CHUNKS)[1]):
+                for words in _chunks(len(matrix), matrix.shape[1], (GPU_CHUNKS if states.is_cuda else CPU_CHUNKS)[1]):
                     for_weight[words].add_(errors[:, words].T @ weighted)
         return for_states, None if for_weight is None else for_weight.to(ctx.weight_dtype), None
