@@ -147,6 +147,14 @@ def test_the_report_plays_its_audio_worst_first_and_shows_text_as_text(options, 
     assert player.evaluate("async audio => { await audio.play(); return audio.duration; }") == pytest.approx(0.36)
 
 
+def test_a_model_whose_card_names_no_match_is_scored_by_exact_answers(options, tmp_path):
+    export = shutil.copytree(EXPORT, tmp_path / "export")
+    card = json.loads((export / "voicegraft.json").read_text())
+    (export / "voicegraft.json").write_text(json.dumps({key: card[key] for key in card.keys() - {"test_match"}}))
+    scores = result("evaluate", export, *options[2:], "--limit=1", "--timed=0")
+    assert json.loads(Path(scores["details"]).read_text())["settings"]["match"] == "exact"
+
+
 def test_mistakes_in_evaluate_are_named(options, tmp_path):
     out = ["--out", tmp_path / "scores.json"]
     assert "Give a Whisper or CTC model" in refusal(*options, *out, "--judge=HuggingFaceTB/SmolLM2-135M-Instruct")

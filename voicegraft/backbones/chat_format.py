@@ -24,9 +24,8 @@ class ChatFormat:
         self.template = template or (None if tokenizer.chat_template else PLAIN_TEMPLATE)
         controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-        self._remembered_pieces = lru_cache(maxsize=256)(
-            self._pieces
-        )  # most spoken turns have the same text around them
+        # Most spoken turns have the same text around them.
+        self._remembered_pieces = lru_cache(maxsize=256)(self._pieces)
 
     @cached_property
     def end_id(self) -> int:

@@ -60,7 +60,7 @@ class Evaluation:
                 "language": judge.language,
                 "device": model.device.type,
             },
-            "match": self.match or model.card["test_match"],
+            "match": self.match or model.card.get("test_match", "exact"),
             "match_of_listed_answers": self.match or "contains",
             "dtype": str(next(model.network.parameters()).dtype),
             "batch_size": self.batch_size,
@@ -89,7 +89,7 @@ class Evaluation:
         todo = [(path, batch) for path, batch in own if not path.exists()]
         if len(todo) < len(own):
             say(f"Continuing: {len(own) - len(todo)} of {len(own)} batches are already scored.")
-        scorer = Scorer(self.model, self.judge, self.match, audio)
+        scorer = Scorer(self.model, self.judge, self.settings["match"], self.settings["match_of_listed_answers"], audio)
         self._reader = lru_cache(maxsize=1)(ShardReader)  # a shard that comes through a pipe is copied only once
         for path, batch in progress(todo, "Evaluating", len(todo)):
             write_json(path, self._score(scorer, list(self._cases(batch))))

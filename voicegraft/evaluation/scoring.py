@@ -63,9 +63,10 @@ def count(result: TurnResult, judge: Judge, match: Match) -> dict[str, Counts]:
 
 
 class Scorer:
-    def __init__(self, model: SpeechModel, judge: Judge, match: Match | None, audio_folder: Path) -> None:
-        """With no `match`, a reply must contain one of the listed answers, or else meet the recipe's rule."""
-        self._model, self._judge, self._match, self._folder = model, judge, match, audio_folder
+    def __init__(self, model: SpeechModel, judge: Judge, match: Match, listed_match: Match, audio_folder: Path) -> None:
+        """`listed_match` is for turns that list their answers, and `match` for the others."""
+        self._model, self._judge, self._folder = model, judge, audio_folder
+        self._match, self._listed_match = match, listed_match
         self._heard: OrderedDict[tuple[int, ...], tuple[Audio, str]] = OrderedDict()
 
     def score(self, answers: Sequence[Answered]) -> list[TurnResult]:
@@ -99,8 +100,7 @@ class Scorer:
             reply.stop_reason,
             self._model.text_is_preserved(answered.history, reply),
         )
-        match = self._match or ("contains" if reference.answers else self._model.card["test_match"])
-        result.counts = count(result, self._judge, match)
+        result.counts = count(result, self._judge, self._listed_match if reference.answers else self._match)
         audios = ({"prompt": user.clip.audio} if user.clip else {}) | {name: each for name, (each, _) in sounds.items()}
         self._folder.mkdir(parents=True, exist_ok=True)
         for name, audio in audios.items():
