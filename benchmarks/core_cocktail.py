@@ -15,21 +15,21 @@ from pathlib import Path
 
 import torch
 
-from voicegraft.backbones.drvoice_parts import DrVoiceParts
 from voicegraft.cli.export import merged
 from voicegraft.corpus.shard_reader import ShardSet
-from voicegraft.datamodules.drvoice_layout import DrVoiceBatch, DrVoiceLayout
 from voicegraft.datamodules.packing import Example, SampleRef
-from voicegraft.models.drvoice import DrVoiceNetwork, DrVoiceShape
+from voicegraft.methods.drvoice.layout import DrVoiceBatch, DrVoiceLayout
+from voicegraft.methods.drvoice.network import DrVoiceConfig, DrVoiceNetwork
+from voicegraft.methods.drvoice.parts import DrVoiceParts
 from voicegraft.saved_models import CHECKPOINT_KEY, SavedModel, checkpoint_path, newest_checkpoint
 from voicegraft.training.schedule import Stage
 
 
 class Probe:
     def __init__(self, card: dict, text: str, limit: int) -> None:
-        self.parts, self.shape = DrVoiceParts.from_card(card), DrVoiceShape.from_json(card["network"])
+        self.parts, self.config = DrVoiceParts.from_card(card), DrVoiceConfig.from_json(card["network"])
         self.paragraphs = [torch.tensor(self.parts.llm.chat.plain_ids(each)) for each in text.strip().split("\n\n")]
-        layout = DrVoiceLayout(self.parts, self.shape, {"S2M": 1})
+        layout = DrVoiceLayout(self.parts, self.config, {"S2M": 1})
         self.batches: list[DrVoiceBatch] = []
         for dialogue in islice(ShardSet.open(card["test_data"]), limit):
             encoding = layout.encode(dialogue, Stage(), random.Random(0))
@@ -40,7 +40,7 @@ class Probe:
     def report(self, run: Path, point: str, network: DrVoiceNetwork) -> None:
         losses, right = [], 0
         for ids in self.paragraphs:
-            logits = network.llm(ids[None, :-1]).logits[0, :, : self.shape.text_vocabulary]
+            logits = network.llm(ids[None, :-1]).logits[0, :, : self.config.text_vocabulary]
             losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"))
         for batch in self.batches:
             _, correct = network(batch.inputs, batch.lengths, list(map(self.frames, batch.clips)), batch.targets)

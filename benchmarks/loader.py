@@ -22,8 +22,8 @@ from voicegraft.corpus.shard_writer import write_shards
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.datamodules.batch import StepContents
 from voicegraft.datamodules.lanes import Lane
-from voicegraft.datamodules.prime_layout import PrimeLayout
-from voicegraft.models.prime_speech import PrimeShape
+from voicegraft.methods.prime_speech.layout import PrimeLayout
+from voicegraft.methods.prime_speech.network import PrimeSpeechConfig
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.speech_codecs import CodecIdentity
 from voicegraft.training.schedule import Stage
@@ -48,7 +48,7 @@ def resident_megabytes() -> float:
 
 
 def measure(folder: str) -> dict[str, Any]:
-    layout = PrimeLayout(TinyBackbone(), PrimeShape(32, 32, 1, CODEC.codebook_size, TransformerShape()))
+    layout = PrimeLayout(TinyBackbone(), PrimeSpeechConfig(32, 32, 1, CODEC.codebook_size, TransformerShape()))
     layout.encode(next(libriheavy_like(1)), Stage(), random.Random(0))  # loads the model and tokenizer
     baseline = resident_megabytes()
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from speed import decoding, loading, training, workload
-from voicegraft import self_check
 from voicegraft.cli.main import describe_plainly
 from voicegraft.console import say
+from voicegraft.kernels import self_check
 from voicegraft.training.allocator import keep_freed_memory
 
 PARTS = {"prime": training.prime, "drvoice": training.drvoice, "decoding": decoding.prime, "loading": loading.ratio}

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from voicegraft.backbones import Modality
 from voicegraft.console import say
-from voicegraft.datamodules.prime_layout import PrimeBatch
 from voicegraft.errors import VoicegraftError
 from voicegraft.lightning_modules import PrimeSpeech
-from voicegraft.models.cka import linear_cka
+from voicegraft.methods.prime_speech.cka import linear_cka
+from voicegraft.methods.prime_speech.layout import PrimeBatch
 from voicegraft.models.transformer import normalise
 from voicegraft.training.tensorboard import summary_writer, verbatim
 

@@ -7,7 +7,7 @@ from lightning import Callback
 from voicegraft.console import say
 from voicegraft.errors import VoicegraftError
 from voicegraft.lightning_modules import DrVoice
-from voicegraft.models.merging import base_weights, cocktail, require_alpha
+from voicegraft.methods.drvoice.merging import base_weights, cocktail, require_alpha
 from voicegraft.saved_models import NETWORK_PREFIX
 from voicegraft.training.resuming import refuse_changes
 from voicegraft.training.schedule import Stage

@@ -16,8 +16,8 @@ from voicegraft.datamodules.batch import RowLayout
 from voicegraft.datamodules.state_cache import CacheSettings, StateCache
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import Sampling, SpeechModel
+from voicegraft.kernels.layer_wrapping import wrap_layers
 from voicegraft.lightning_modules.tally import Tally
-from voicegraft.models.layer_wrapping import wrap_layers
 from voicegraft.pretrained import require_fingerprint
 from voicegraft.saved_models import SavedModel
 from voicegraft.seeding import stable_seed

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from voicegraft.backbones import CausalLMBackbone, WhisperEncoder
-from voicegraft.backbones.drvoice_parts import METHOD, PATTERNS, DrVoiceParts
 from voicegraft.corpus.dialogue import Clip
 from voicegraft.datamodules import DialogueDataModule
-from voicegraft.datamodules.drvoice_layout import DrVoiceBatch, DrVoiceLayout
 from voicegraft.datamodules.state_cache import CacheSettings
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import Sampling
-from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.lightning_modules.base import AdamWSettings, SpeechModule
 from voicegraft.lightning_modules.weight_transfer import load_matching, speech_head_from_tts, with_voices_by_name
-from voicegraft.models.drvoice import DrVoiceNetwork, DrVoiceShape
+from voicegraft.methods.drvoice.decoding import DrVoiceModel
+from voicegraft.methods.drvoice.layout import DrVoiceBatch, DrVoiceLayout
+from voicegraft.methods.drvoice.network import DrVoiceConfig, DrVoiceNetwork
+from voicegraft.methods.drvoice.parts import METHOD, PATTERNS, DrVoiceParts
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.pretrained import decoder_layers
 from voicegraft.saved_models import SavedModel
@@ -98,8 +98,8 @@ class DrVoice(SpeechModule):
         self.parts = DrVoiceParts(llm, encoder, speech_head_lm, trains_encoder="encoder" not in frozen)
         self.frozen, self.encoder_cache, self.activation_checkpointing = frozen, encoder_cache, activation_checkpointing
         self._terms = {"text": text_weight, "speech": speech_weight}
-        self._shape = partial(
-            DrVoiceShape,
+        self._config = partial(
+            DrVoiceConfig,
             speech_head=speech_head,
             head_kind=head_kind,
             text_conditioning=text_conditioning,
@@ -121,16 +121,16 @@ class DrVoice(SpeechModule):
 
     def new_network(self) -> DrVoiceNetwork:
         parts, codec = self.parts, self.codec
-        shape = self._shape(
+        config = self._config(
             parts.facts.vocabulary, parts.encoder.model.config.d_model, codec.codebooks, codec.codebook_size
         )
-        network = parts.new_network(shape).train()
+        network = parts.new_network(config).train()
         for name in set(self.frozen) - {"encoder"}:
             network.get_submodule(name).requires_grad_(False).eval()
         return network
 
     def new_layout(self) -> DrVoiceLayout:
-        return DrVoiceLayout(self.parts, self.network.shape, self.pattern_weights)
+        return DrVoiceLayout(self.parts, self.network.config, self.pattern_weights)
 
     def check_recipe(self, data: DialogueDataModule, stages: dict[str, Stage]) -> None:
         if data.budget.positions > (most := self.parts.facts.max_positions):
@@ -152,7 +152,7 @@ class DrVoice(SpeechModule):
             return
         self.require_compatible(saved.card, name)
         self.recall(saved.card)
-        weights = with_voices_by_name(saved, self.network.shape.speakers)
+        weights = with_voices_by_name(saved, self.network.config.speakers)
         untrained = [*saved.card["left_out"], *([] if saved.card["trains_encoder"] else ["encoder"])]
         own = {key: value for key, value in self.network.named_parameters() if key.partition(".")[0] in untrained}
         load_matching(self.network, weights | own)
@@ -166,8 +166,8 @@ class DrVoice(SpeechModule):
         )
 
     def score(self, batch: DrVoiceBatch) -> tuple[Tensor, Tensor, Tensor]:
-        loss, correct = self.network(batch.inputs, batch.lengths, self._heard(batch.clips), batch.targets)
-        return loss, loss, correct
+        scores = self.network(batch.inputs, batch.lengths, self._heard(batch.clips), batch.targets)
+        return scores.loss, scores.loss, scores.correct
 
     def _heard(self, clips: list[Clip]) -> list[Tensor] | tuple[Tensor, list[int]]:
         encoder, cache = self.parts.encoder, self.layout.cache
@@ -191,8 +191,12 @@ class DrVoice(SpeechModule):
         return [layer for stack in self.stacks().values() for layer in stack]
 
     def method_card(self) -> dict[str, Any]:
-        shape = asdict(self.network.shape)
-        return self.parts.card() | {"network": shape, "patterns": list(self.pattern_weights), "left_out": self.left_out}
+        config = asdict(self.network.config)
+        return self.parts.card() | {
+            "network": config,
+            "patterns": list(self.pattern_weights),
+            "left_out": self.left_out,
+        }
 
     def speech_model(self, network: DrVoiceNetwork) -> DrVoiceModel:
         return DrVoiceModel(self.card(), self.parts, network)

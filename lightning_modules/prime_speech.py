@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from voicegraft.backbones import Backbone, Passage
 from voicegraft.datamodules import DialogueDataModule
-from voicegraft.datamodules.prime_layout import PrimeBatch, PrimeLayout
 from voicegraft.datamodules.state_cache import CacheSettings
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import Sampling
-from voicegraft.generation.prime_speech import METHOD, PrimeSpeechModel
 from voicegraft.lightning_modules.base import AdamWSettings, SpeechModule
 from voicegraft.lightning_modules.weight_transfer import load_matching, with_voices_by_name
-from voicegraft.models.prime_speech import PrimeShape, PrimeSpeechNetwork
+from voicegraft.methods.prime_speech.decoding import METHOD, PrimeSpeechModel
+from voicegraft.methods.prime_speech.layout import PrimeBatch, PrimeLayout
+from voicegraft.methods.prime_speech.network import PrimeSpeechConfig, PrimeSpeechNetwork
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.saved_models import SavedModel
 from voicegraft.speech_codecs import Codec
@@ -75,8 +75,8 @@ class PrimeSpeech(SpeechModule):
         self.backbone, self.tap_layer, self.slot_decay = backbone, tap_layer, slot_decay
         self.codebook_weights, self.tap_cache = codebook_weights or [], tap_cache
         self.activation_checkpointing = activation_checkpointing
-        self._shape = partial(
-            PrimeShape,
+        self._config = partial(
+            PrimeSpeechConfig,
             post_decoder=post_decoder,
             mtp_hidden=mtp_hidden,
             max_block_size=max_block_size,
@@ -90,7 +90,7 @@ class PrimeSpeech(SpeechModule):
 
     @property
     def terms(self) -> dict[str, float]:
-        return {f"slot_{slot + 1}": self.slot_decay**slot for slot in range(self.network.shape.max_block_size)}
+        return {f"slot_{slot + 1}": self.slot_decay**slot for slot in range(self.network.config.max_block_size)}
 
     @property
     def frozen_fingerprint(self) -> str:
@@ -98,14 +98,14 @@ class PrimeSpeech(SpeechModule):
 
     def new_network(self) -> PrimeSpeechNetwork:
         backbone, codec = self.backbone, self.codec
-        shape = self._shape(backbone.width, backbone.embedding_width, codec.codebooks, codec.codebook_size)
-        return PrimeSpeechNetwork(shape)
+        config = self._config(backbone.width, backbone.embedding_width, codec.codebooks, codec.codebook_size)
+        return PrimeSpeechNetwork(config)
 
     def new_layout(self) -> PrimeLayout:
-        return PrimeLayout(self.backbone, self.network.shape)
+        return PrimeLayout(self.backbone, self.network.config)
 
     def check_recipe(self, data: DialogueDataModule, stages: dict[str, Stage]) -> None:
-        backbone, slots = self.backbone, self.network.shape.max_block_size
+        backbone, slots = self.backbone, self.network.config.max_block_size
         if self.tap_layer is not None and not 1 <= self.tap_layer <= len(backbone.layers):
             raise VoicegraftError(f"model.tap_layer must be from 1 to {len(backbone.layers)}, the backbone's depth.")
         if backbone.has_memory and data.budget.positions > backbone.max_positions:
@@ -125,7 +125,7 @@ class PrimeSpeech(SpeechModule):
     def adopt(self, saved: SavedModel, name: str) -> None:
         self.require_compatible(saved.card, name)
         self.recall(saved.card)
-        load_matching(self.network, with_voices_by_name(saved, self.network.shape.speakers))
+        load_matching(self.network, with_voices_by_name(saved, self.network.config.speakers))
 
     def frozen_models(self) -> list[nn.Module]:
         return [self.backbone.model]
@@ -141,9 +141,8 @@ class PrimeSpeech(SpeechModule):
 
     def score(self, batch: PrimeBatch) -> tuple[Tensor, Tensor, Tensor]:
         taps, embeddings = self._taps(batch), self.backbone.embed(batch.predicting_ids)
-        loss, correct = self.network(
-            taps, embeddings, batch.steps, batch.span_lengths, batch.steps_by_slot, batch.targets
-        )
+        scores = self.network(taps, embeddings, batch.steps, batch.span_lengths, batch.steps_by_slot, batch.targets)
+        loss, correct = scores.loss, scores.correct
         weights = self.codebook_weights + [1.0] * (self.codec.codebooks - len(self.codebook_weights))
         return loss, loss * torch.tensor(weights).to(loss.device, non_blocking=True)[batch.targets.codebook], correct
 
@@ -178,7 +177,7 @@ class PrimeSpeech(SpeechModule):
         sizes = [size for stage in reversed(begun) for size in stage.block_size_weights] + self._earlier_block_sizes
         return {
             "backbone": self.backbone.spec(),
-            "network": asdict(self.network.shape),
+            "network": asdict(self.network.config),
             "tap_layer": self.tap_layer,
             "block_sizes": list(dict.fromkeys(sizes)),  # the default comes first
         }

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.models.merging import LLM_PREFIX
+from voicegraft.methods.drvoice.merging import LLM_PREFIX
+from voicegraft.methods.drvoice.speech_head import SpeechRefinedHead
 from voicegraft.models.speech_output import speaker_number
-from voicegraft.models.speech_refined_head import SpeechRefinedHead
 from voicegraft.saved_models import SavedModel
 
 VOICES = "speaker_embedding.weight"

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from voicegraft.models.cka import linear_cka
+from voicegraft.methods.prime_speech.cka import linear_cka
 
 
 def hsic_by_definition(x, y):

@@ -13,8 +13,8 @@ import pytest
 import soundfile
 import torch
 
-from tests.cluster import Run
 from tests.support import command, corpus, refusal, result, tone
+from tests.support.cluster import Run
 from voicegraft import configs
 from voicegraft.backbones import Backbone, TinyBackbone, WhisperBackbone
 from voicegraft.cli.main import main
@@ -155,7 +155,7 @@ def test_every_recipe_is_listed_and_parses(name, tmp_path):
 
 
 def test_overlays_merge_and_interpolations_follow_the_command_line(tmp_path):
-    overlay = "stages:\n  mtp: {steps: '${checkpoint_every}'}\ntrainer:\n  callbacks+: [tests.probes.Mishap]\n"
+    overlay = "stages:\n  mtp: {steps: '${checkpoint_every}'}\ntrainer:\n  callbacks+: [tests.support.probes.Mishap]\n"
     (tmp_path / "overlay.yaml").write_bytes(overlay.replace("\n", "\r\n").encode("utf-8-sig"))
     job = parse_job("fit", ["--config", str(tmp_path / "overlay.yaml"), "--checkpoint_every=77"], default_recipe="demo")
     assert parse_job("fit", ["--config=memorise"], default_recipe="demo").stages["next_token"].steps == 20
@@ -178,7 +178,7 @@ def test_overlays_merge_and_interpolations_follow_the_command_line(tmp_path):
         ("--trainer.precision=16-mixed", "trainer.precision"),
         ("--trainer.devices=3", "3 ranks do not divide"),
         ("--trainer.callbacks+=nowhere.Callback", "nowhere"),
-        ("--trainer.callbacks+=tests.probes.Hoarder", "PosixPath"),
+        ("--trainer.callbacks+=tests.support.probes.Hoarder", "PosixPath"),
         ("--config=missing.yaml", "missing.yaml"),
         ("--init_from=no/such/run", "no/such/run"),
     ],

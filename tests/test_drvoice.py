@@ -9,13 +9,13 @@ import torch
 from tests.support import ToneCodec, exchange, scripted, speech, tone
 from tests.test_backbones import saved_backbone
 from voicegraft.backbones import CausalLMBackbone, TinyBackbone, TinyEncoder
-from voicegraft.backbones.drvoice_parts import PATTERNS
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.datamodules.packing import Example, SampleRef
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import ReplyOptions
-from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.lightning_modules import DrVoice
+from voicegraft.methods.drvoice.decoding import DrVoiceModel
+from voicegraft.methods.drvoice.parts import PATTERNS
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.training.schedule import Stage
 
@@ -69,7 +69,7 @@ def losses(module, *dialogues, sample=0):
 
 
 def speaking(module):
-    card = {"codec": asdict(module.codec), "network": asdict(module.network.shape), "speech_sampling": {}}
+    card = {"codec": asdict(module.codec), "network": asdict(module.network.config), "speech_sampling": {}}
     return DrVoiceModel(card | {"patterns": list(module.pattern_weights)}, module.parts, module.network)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.cluster import Run
 from tests.support import command, corpus, refusal, result, tone
+from tests.support.cluster import Run
 from voicegraft.backbones import DrVoiceBackbone, TinyBackbone
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.generation import ReplyOptions, load_model
@@ -42,7 +42,9 @@ def weights_at(run, step):
 def test_at_alpha_zero_the_llm_is_its_base_and_the_rest_keeps_stage_one(new_run, strategy, precision):
     run = new_run()
     options = ["--cocktail.alpha=0", "--trainer.max_steps=11", f"--trainer.precision={precision}", *STILL]
-    run.fit(*options, "--trainer.callbacks+=tests.probes.WorkingCopy", strategy=strategy, ranks=2 if strategy else 1)
+    run.fit(
+        *options, "--trainer.callbacks+=tests.support.probes.WorkingCopy", strategy=strategy, ranks=2 if strategy else 1
+    )
     before, after = weights_at(run, 10), weights_at(run, 11)
     assert len(after["llm.model.embed_tokens.weight"]) == len(BASE["llm.model.embed_tokens.weight"]) + 4
     assert "llm.lm_head.weight" not in after, "it is tied"

@@ -12,8 +12,8 @@ import pytest
 import sacrebleu
 import torch
 
-from tests.cluster import Run
 from tests.support import WORDS, ToneCodec, command, corpus, exchange, refusal, result, speech, tiny_judge
+from tests.support.cluster import Run
 from voicegraft.audio import Audio
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_reader import ShardSet

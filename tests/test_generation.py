@@ -10,7 +10,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tests import test_drvoice, test_prime_speech
 from tests.support import scripted, speech, tone
 from tests.test_backbones import saved_backbone
-from voicegraft import self_check
 from voicegraft.backbones import TinyBackbone
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import VoicegraftError
@@ -24,6 +23,7 @@ from voicegraft.generation import (
     TextChunk,
     UnusableSample,
 )
+from voicegraft.kernels import self_check
 
 SHORT = ReplyOptions(max_text_tokens=9, max_seconds=1.5)
 MODELS = {

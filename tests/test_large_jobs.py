@@ -9,8 +9,8 @@ import sys
 import pytest
 import transformers
 
-from tests.cluster import Run, forked
 from tests.support import ToneCodec, command, corpus, damage, refusal, result, tone
+from tests.support.cluster import Run, forked
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.tts import TextToSpeech
 

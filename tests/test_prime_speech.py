@@ -12,8 +12,8 @@ from voicegraft.corpus.dialogue import Dialogue, Turn
 from voicegraft.datamodules.packing import Example, SampleRef
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import ReplyOptions, Sampling
-from voicegraft.generation.prime_speech import PrimeSpeechModel
 from voicegraft.lightning_modules import PrimeSpeech
+from voicegraft.methods.prime_speech.decoding import PrimeSpeechModel
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.training.schedule import Stage
 
@@ -29,7 +29,7 @@ def build(codebooks=1, backbone=None, **options):
 
 
 def speaking(module, block_sizes=(4, 3, 2, 1)):
-    card = {"codec": asdict(module.codec), "network": asdict(module.network.shape), "tap_layer": 3}
+    card = {"codec": asdict(module.codec), "network": asdict(module.network.config), "tap_layer": 3}
     card |= {"block_sizes": list(block_sizes), "speech_sampling": {}}
     return PrimeSpeechModel(card, module.backbone, module.network)
 

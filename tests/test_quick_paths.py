@@ -13,10 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests import test_drvoice, test_prime_speech
 from tests.support import exchange, speech
-from voicegraft import self_check
+from voicegraft.kernels import attention, cpu_attention, cross_entropy, self_check
+from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.lightning_modules.tally import Tally
-from voicegraft.models import attention, cpu_attention, cross_entropy
-from voicegraft.models.cross_entropy import TokenScores
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 

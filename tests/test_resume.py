@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from tests.cluster import Run, assert_same_state, relative_difference
+from tests.support.cluster import Run, assert_same_state, relative_difference
 from voicegraft.generation import load_model
 from voicegraft.saved_models import SavedModel, checkpoint_path
 

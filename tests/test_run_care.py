@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.cluster import TIMEOUT, Run, free_port
 from tests.support import corpus, refusal
+from tests.support.cluster import TIMEOUT, Run, free_port
 from voicegraft.saved_models import checkpoint_path, checkpoint_steps
 
 ROOT = Path(__file__).parent.parent
@@ -102,7 +102,7 @@ def test_a_hung_rank_ends_the_job_with_a_message(run):
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])
 def test_a_non_finite_loss_names_its_sample_and_can_be_skipped(run, begun, strategy):
     culprit = begun.ids()[3][3][0]
-    poison = ["--trainer.callbacks+=tests.probes.Poison", f"--trainer.callbacks.sample_id={culprit}"]
+    poison = ["--trainer.callbacks+=tests.support.probes.Poison", f"--trainer.callbacks.sample_id={culprit}"]
     options = [*poison, "--trainer.callbacks.step=3", "--checkpoint_every=2", "--trainer.max_steps=6"]
     outcome = run.attempt(*options, strategy=strategy, ranks=2)
     assert outcome.codes == [1, 1] and f"Step 4 has a non-finite loss, from the samples ['{culprit}']" in outcome.log

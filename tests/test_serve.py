@@ -23,7 +23,7 @@ from tests.support import refusal, tone
 from voicegraft.cli import serve
 from voicegraft.cli.main import main
 from voicegraft.generation import ReplyOptions, Sampling
-from voicegraft.generation.drvoice import DrVoiceConversation
+from voicegraft.methods.drvoice.decoding import DrVoiceConversation
 
 EXPORT = Path(__file__).parent / "formats" / "v1" / "drvoice-export"
 MARKUP = "<img src=x onerror=alert(1)>"

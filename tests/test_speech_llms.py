@@ -10,16 +10,16 @@ import pytest
 import safetensors.torch
 import torch
 
-from tests.cluster import Run
-from tests.speech_llms import FAMILIES, build
 from tests.support import command, corpus, result, speech, tone
+from tests.support.cluster import Run
+from tests.support.speech_llms import FAMILIES, build
 from voicegraft.backbones import Passage, Qwen2AudioBackbone, TinyBackbone, WhisperBackbone, backbone_for
 from voicegraft.backbones.conformance import ConformanceError, check_backbone
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.datamodules.packing import Example, SampleRef
-from voicegraft.datamodules.prime_layout import PrimeLayout
 from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.models.prime_speech import PrimeShape
+from voicegraft.methods.prime_speech.layout import PrimeLayout
+from voicegraft.methods.prime_speech.network import PrimeSpeechConfig
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.training.schedule import Stage
 
@@ -63,7 +63,7 @@ def test_the_suite_catches_a_leak_and_a_wrong_prompt(folder_of):
 
 def test_a_pseudo_dialogue_is_what_the_processor_makes_of_the_same_turns(folder_of):
     backbone = backbone_for(folder_of("qwen2_audio"))
-    layout = PrimeLayout(backbone, PrimeShape(32, 32, 1, 16, TransformerShape()))
+    layout = PrimeLayout(backbone, PrimeSpeechConfig(32, 32, 1, 16, TransformerShape()))
     pairs = [
         (user, Turn("assistant", "Fine.", tokens=speech(3))) for user in (heard(), Turn("user", "typed"), heard(900))
     ]

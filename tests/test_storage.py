@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import webdataset
 
-from tests.cluster import Run
-from tests.streams import lane_steps, outline, planned
 from tests.support import corpus, damage
+from tests.support.cluster import Run
+from tests.support.streams import lane_steps, outline, planned
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.storage import StorageError
 from voicegraft.errors import VoicegraftError

@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 
-from tests.streams import examples, lane_steps, outline, planned
 from tests.support import ToneCodec, corpus, exchange, speech
+from tests.support.streams import examples, lane_steps, outline, planned
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_reader import ShardReader
 from voicegraft.corpus.shard_writer import write_shards

@@ -1,5 +1,7 @@
 """Errors that the command line shows as one short message."""
 
+import math
+
 
 class VoicegraftError(Exception):
     """Something the user can fix. The message names the file or option, and the fix."""
@@ -18,8 +20,28 @@ class ContextFull(UnusableSample):
         )
 
 
-def require_format(found: object, supported: int, what: str) -> None:
-    if found != supported:
+def require_format(found: object, newest: int, what: str) -> None:
+    """Refuses a file of a later release. Every earlier format version stays readable."""
+    if found not in range(1, newest + 1):
         raise VoicegraftError(
-            f"{what} has format version {found}, and this release reads version {supported}. Upgrade voicegraft."
+            f"{what} has format version {found}, and this release reads versions up to {newest}. Upgrade voicegraft."
         )
+
+
+def require_range(name: str, value: float | None, least: float = 0, most: float = math.inf) -> None:
+    """Refuses a setting that is not a finite number from `least` to `most`. None stands for one that is not set."""
+    if value is not None and not (least <= value <= most and math.isfinite(value)):
+        wanted = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise VoicegraftError(f"{name} must be a finite number, {wanted}, not {value}.")
+
+
+def require_positive(name: str, value: float | None) -> None:
+    """Refuses a setting that is not a finite number above 0."""
+    if value is not None and not 0 < value < math.inf:
+        raise VoicegraftError(f"{name} must be a finite number above 0, not {value}.")
+
+
+def require_probability(name: str, value: float) -> None:
+    """Refuses a dropout rate or the like that is not from 0 to just below 1."""
+    if not 0 <= value < 1:
+        raise VoicegraftError(f"{name} must be at least 0 and below 1, not {value}.")

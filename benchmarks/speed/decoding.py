@@ -12,10 +12,10 @@ from speed import measuring, workload
 from speed.plain_prime import PlainPrime
 from speed.training import Bench
 from voicegraft.generation import ReplyOptions, Sampling
-from voicegraft.generation.prime_speech import PrimeSpeechModel
 from voicegraft.generation.scheduler import run_together
+from voicegraft.kernels.stepper import cuda_graph
 from voicegraft.lightning_modules import PrimeSpeech
-from voicegraft.models.stepper import cuda_graph
+from voicegraft.methods.prime_speech.decoding import PrimeSpeechModel
 
 SECONDS, FIRST_TOKENS = 10, 25
 TEXT_TOKENS, SPEECH_TOKENS = workload.TEXT_TOKENS_A_SECOND * SECONDS, round(workload.CODEC.token_rate * SECONDS)
@@ -23,7 +23,7 @@ PROMPT = workload.words(SECONDS, random.Random(0))
 
 
 def _speaking(module: PrimeSpeech) -> PrimeSpeechModel:
-    card = {"codec": asdict(module.codec), "network": asdict(module.network.shape), "tap_layer": module.tap_layer}
+    card = {"codec": asdict(module.codec), "network": asdict(module.network.config), "tap_layer": module.tap_layer}
     card |= {"block_sizes": [workload.K, 1], "speech_sampling": {}}
     model = PrimeSpeechModel(card, module.backbone, copy.deepcopy(module.network).eval())
     model.place(module.device, module.network.text_ended.dtype)

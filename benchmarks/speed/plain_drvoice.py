@@ -30,7 +30,7 @@ class PlainDrVoice:
 
     def _row(self, dialogue: Dialogue) -> dict[str, Tensor]:
         script = self.module.layout.encode(dialogue, Stage(), random.Random(0)).content
-        length, size = len(script.token_ids), self.network.shape.group_size
+        length, size = len(script.token_ids), self.network.config.group_size
 
         def spread(total: int, filler: int, places: Sequence[int], values: Sequence[int]) -> Tensor:
             return torch.full((total,), filler).index_put((torch.tensor(places),), torch.tensor(values))
@@ -38,7 +38,7 @@ class PlainDrVoice:
         slots = [script.speaking_at[place // size] * size + place % size for place in script.token_places]
         grouped = [at * size + slot for at in script.grouped_at for slot in range(size)]
         starts = [
-            slot for slot, token in zip(slots, script.previous, strict=True) if token == self.network.shape.end_id
+            slot for slot, token in zip(slots, script.previous, strict=True) if token == self.network.config.end_id
         ]
         return {
             "token_ids": torch.tensor(script.token_ids),
@@ -62,7 +62,7 @@ class PlainDrVoice:
             output_hidden_states=True,
             use_cache=False,
         )
-        logits = output.logits[..., : network.shape.text_vocabulary].flatten(0, 1).float()
+        logits = output.logits[..., : network.config.text_vocabulary].flatten(0, 1).float()
         text_loss = cross_entropy(logits, batch["text_labels"].flatten(), reduction="sum")
 
         states, chosen = output.hidden_states[-1].flatten(0, 1), text.roll(-1, dims=1).flatten(0, 1)

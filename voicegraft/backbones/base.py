@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.component import Component
 from voicegraft.corpus.dialogue import Clip, Turn
-from voicegraft.models.stepper import Capture
+from voicegraft.kernels.stepper import Capture
 from voicegraft.pretrained import weights_fingerprint
 
 

@@ -12,9 +12,9 @@ from voicegraft.backbones.chat_format import ChatFormat
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import UnusableSample
-from voicegraft.models.attention import Spans
+from voicegraft.kernels.attention import Spans
+from voicegraft.kernels.stepper import Capture, Stepper
 from voicegraft.models.scoped_lm import admit_scopes, lm_options, new_cache, run_lm, takes_scopes
-from voicegraft.models.stepper import Capture, Stepper
 from voicegraft.pretrained import decoder_layers, load_pretrained, load_weights
 
 

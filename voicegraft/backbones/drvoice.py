@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from voicegraft.backbones.causal_lm import CausalLMBackbone
 from voicegraft.backbones.chat_format import ChatFormat
-from voicegraft.backbones.drvoice_parts import METHOD, PATTERNS, DrVoiceParts
 from voicegraft.backbones.passage import Grid, Passage
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import VoicegraftError
-from voicegraft.models.drvoice import DrVoiceNetwork
 from voicegraft.saved_models import SavedModel
 
 
@@ -26,7 +25,9 @@ class DrVoiceBackbone(CausalLMBackbone):
         super().__init__(name)
 
     @cached_property
-    def _restored(self) -> tuple[DrVoiceParts, DrVoiceNetwork]:
+    def _restored(self) -> tuple[Any, Any]:
+        from voicegraft.methods.drvoice.parts import METHOD, DrVoiceParts
+
         saved = SavedModel.read(Path(self.name))
         if saved.card["method"] != METHOD or "S2T" not in saved.card["patterns"]:
             raise VoicegraftError(f"{self.name} is not a DrVoice model that was trained with the S2T pattern.")
@@ -37,7 +38,7 @@ class DrVoiceBackbone(CausalLMBackbone):
 
     def load(self) -> nn.Module:
         parts, network = self._restored
-        network.llm.resize_token_embeddings(network.shape.text_vocabulary)  # S2T uses no added token
+        network.llm.resize_token_embeddings(network.config.text_vocabulary)  # S2T uses no added token
         # As submodules, these move with the LLM and count in its fingerprint.
         ear = [network.adapter, network.encoder or parts.encoder.model, network.speaker_embedding]
         network.llm.add_module("ear", nn.ModuleList(ear))
@@ -48,8 +49,10 @@ class DrVoiceBackbone(CausalLMBackbone):
         return self._restored[0].llm.chat
 
     def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
+        from voicegraft.methods.drvoice.parts import PATTERNS
+
         parts, network = self._restored
-        return parts.prompt(network.shape, PATTERNS["S2T"], user, system, opens)
+        return parts.prompt(network.config, PATTERNS["S2T"], user, system, opens)
 
     def inputs(self, grid: Grid) -> dict[str, Tensor]:
         parts, network = self._restored

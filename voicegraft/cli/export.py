@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from voicegraft.backbones.drvoice_parts import METHOD, DrVoiceParts
 from voicegraft.cli.options import add_model_argument
 from voicegraft.errors import VoicegraftError
-from voicegraft.models.merging import base_weights, cocktail, require_alpha
+from voicegraft.methods.drvoice.merging import base_weights, cocktail, require_alpha
+from voicegraft.methods.drvoice.parts import METHOD, DrVoiceParts
 from voicegraft.saved_models import SavedModel
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from voicegraft.backbones.drvoice_parts import PATTERNS
 from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
 from voicegraft.corpus.records import BadRow, Record
 from voicegraft.generation import ReplyOptions, Sampling, SpeechModel, load_model
+from voicegraft.methods.drvoice.parts import PATTERNS
 from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
 
 # Of torchrun, and of srun. A batch script itself has SLURM_PROCID too, but no step.

@@ -5,10 +5,10 @@ import ipaddress
 import socket
 from typing import Any
 
-from voicegraft.backbones.drvoice_parts import PATTERNS
 from voicegraft.cli.options import add_reply_arguments, positive_integer, reply_options, speaking_model, whole_number
 from voicegraft.console import say
 from voicegraft.errors import VoicegraftError
+from voicegraft.methods.drvoice.parts import PATTERNS
 from voicegraft.serve.conversations import Conversations, Limits
 
 CONNECTIONS_A_CONVERSATION = 8  # a browser opens up to six

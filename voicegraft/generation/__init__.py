@@ -1,18 +1,16 @@
 """Replies from a trained model. Nothing here imports Lightning."""
 
+import pkgutil
 from pathlib import Path
 
 import torch
 
 from voicegraft.audio import Audio
-from voicegraft.backbones import drvoice_parts
 from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
-from voicegraft.generation import prime_speech
 from voicegraft.generation.base import Conversation, SpeechModel
-from voicegraft.generation.drvoice import DrVoiceModel
 from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.sampling import Sampling
-from voicegraft.models.stepper import cuda_graph
+from voicegraft.kernels.stepper import cuda_graph
 from voicegraft.pretrained import inference_dtype
 from voicegraft.saved_models import SavedModel
 from voicegraft.speech_codecs import Codec
@@ -31,9 +29,9 @@ __all__ = [
     "load_model",
 ]
 
-_METHODS: dict[str, type[SpeechModel]] = {
-    prime_speech.METHOD: prime_speech.PrimeSpeechModel,
-    drvoice_parts.METHOD: DrVoiceModel,
+_METHODS: dict[str, str] = {
+    "prime-speech": "voicegraft.methods.prime_speech.decoding.PrimeSpeechModel",
+    "drvoice": "voicegraft.methods.drvoice.decoding.DrVoiceModel",
 }
 
 
@@ -44,7 +42,7 @@ def load_model(
     saved, device = SavedModel.read(Path(path)), torch.device(device)
     if saved.card["method"] not in _METHODS:
         raise VoicegraftError(f"{path} holds a {saved.card['method']} model. Upgrade voicegraft.")
-    model = _METHODS[saved.card["method"]].restore(saved.card, saved.weights, device)
+    model = pkgutil.resolve_name(_METHODS[saved.card["method"]]).restore(saved.card, saved.weights, device)
     model.place(device, dtype or inference_dtype(device))
     model.given_codec, model.capture = codec, cuda_graph if device.type == "cuda" else None
     return model

@@ -17,9 +17,9 @@ from voicegraft.generation.draft import Draft, SpeechDraft
 from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.sampling import Sampling
 from voicegraft.generation.scheduler import Decoding, run_together
-from voicegraft.models.prepacked import is_quicker, prepack
+from voicegraft.kernels.prepacked import is_quicker, prepack
+from voicegraft.kernels.stepper import Capture
 from voicegraft.models.speech_output import SpeechOutput, speaker_number
-from voicegraft.models.stepper import Capture
 from voicegraft.speech_codecs import Codec, CodecIdentity
 
 Prompt = str | Audio | Path | Turn  # typed text, speech, a file of speech, or a turn with both

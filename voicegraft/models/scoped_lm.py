@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from voicegraft.models.attention import AttentionScope, Spans, on_device
-from voicegraft.models.decode_cache import KeyValues
+from voicegraft.kernels.attention import AttentionScope, Spans, on_device
+from voicegraft.kernels.decode_cache import KeyValues
 from voicegraft.pretrained import decoder_layers
 
 IMPLEMENTATION, SCOPE = "voicegraft", "attention_scope"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from voicegraft.models.cross_entropy import TokenScores
+from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.models.transformer import linear
 from voicegraft.names import keyword
 

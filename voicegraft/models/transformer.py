@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.models.attention import AttentionScope, Spans
-from voicegraft.models.decode_cache import KeyValues
+from voicegraft.kernels.attention import AttentionScope, Spans
+from voicegraft.kernels.decode_cache import KeyValues
 
 INIT_STD = 0.02
 ROTARY_BASE = 10_000

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from voicegraft import self_check
-from voicegraft.models.cpu_attention import cpu_attention
+from voicegraft.kernels import self_check
+from voicegraft.kernels.cpu_attention import cpu_attention
 
 MOST_VARLEN_HEAD_WIDTH = 256
 

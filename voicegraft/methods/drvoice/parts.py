@@ -14,7 +14,7 @@ from voicegraft.backbones.passage import Modality, Passage
 from voicegraft.backbones.speech_encoder import WhisperEncoder
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.models.drvoice import AddedToken, DrVoiceNetwork, DrVoiceShape
+from voicegraft.methods.drvoice.network import AddedToken, DrVoiceConfig, DrVoiceNetwork
 from voicegraft.models.scoped_lm import LMTraits, PretrainedDecoder, has_plain_logits
 from voicegraft.pretrained import require_fingerprint, weights_fingerprint
 
@@ -98,7 +98,7 @@ class DrVoiceParts:
         parts = (self.facts.fingerprint, self.encoder.fingerprint, self.head_facts and self.head_facts.fingerprint)
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
-    def new_network(self, shape: DrVoiceShape) -> DrVoiceNetwork:
+    def new_network(self, config: DrVoiceConfig) -> DrVoiceNetwork:
         """In fp32, from the pretrained weights."""
         traits, refiner, encoder = self.facts.traits, None, None
         if self.speech_head_lm and self.head_facts:
@@ -109,7 +109,7 @@ class DrVoiceParts:
             encoder = self.encoder.load().float().requires_grad_()
             encoder.embed_positions.requires_grad_(False)
             encoder.layerdrop = 0.0  # a skipped layer would leave ranks with unlike gradients
-        return DrVoiceNetwork(shape, self.llm.release(), traits, refiner, encoder)
+        return DrVoiceNetwork(config, self.llm.release(), traits, refiner, encoder)
 
     def reread_llm(self) -> nn.Module:
         """The base LLM from its source, on the CPU."""
@@ -118,7 +118,7 @@ class DrVoiceParts:
         return base
 
     def restore(self, card: dict[str, Any], weights: dict[str, Tensor]) -> DrVoiceNetwork:
-        network = self.new_network(DrVoiceShape.from_json(card["network"]))
+        network = self.new_network(DrVoiceConfig.from_json(card["network"]))
         wanted = {name for name, _ in network.named_parameters() if name.partition(".")[0] not in card["left_out"]}
         if odd := wanted ^ weights.keys():
             raise VoicegraftError(f"The saved weights do not fit their model card, as at {min(odd)}.")
@@ -134,11 +134,11 @@ class DrVoiceParts:
         features = [(self.encoder.features(clip).to(device), self.encoder.frame_count(clip)) for clip in passage.clips]
         return [network.encode(windows, [count])[0] for windows, count in features]
 
-    def prompt(self, shape: DrVoiceShape, pattern: Pattern, user: Turn, system: str | None, opens: bool) -> Passage:
+    def prompt(self, config: DrVoiceConfig, pattern: Pattern, user: Turn, system: str | None, opens: bool) -> Passage:
         chat, system = self.llm.chat, "\n".join(filter(None, [pattern.instruction, system]))
         if pattern.hears and user.clip:
             before, after = chat.around_speech(user.content or "", system, opens)
-            positions = math.ceil(self.encoder.frame_count(user.clip) / shape.frames_per_position)
+            positions = math.ceil(self.encoder.frame_count(user.clip) / config.frames_per_position)
             return Passage.around_speech(before, [0] * positions, after, user.clip)
         if user.as_text is None:
             raise UnusableSample("the pattern reads text, and a user turn has neither content nor a transcript")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from voicegraft import self_check
-from voicegraft.models.attention import Spans
+from voicegraft.kernels import self_check
+from voicegraft.kernels.attention import Spans
 
 FEWEST_POSITIONS = 2  # torch specialises on sizes below it, and would compile again
 MOST_VERSIONS = 64  # by stack, with and without gradients, and in and out of training

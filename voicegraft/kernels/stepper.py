@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from voicegraft import self_check
-from voicegraft.models.decode_cache import FixedStep, KeyValues, Steps, capacity_for
+from voicegraft.kernels import self_check
+from voicegraft.kernels.decode_cache import FixedStep, KeyValues, Steps, capacity_for
 from voicegraft.models.scoped_lm import LibraryStep
 
 Outputs = tuple[Tensor, ...]

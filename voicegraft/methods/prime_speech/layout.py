@@ -15,7 +15,7 @@ from voicegraft.datamodules.batch import Batch, RowLayout
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
-from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, StepInputs
+from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechConfig, StepInputs
 from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
 
@@ -59,8 +59,8 @@ class PrimeBatch(Batch):
 
 
 class PrimeLayout(RowLayout):
-    def __init__(self, backbone: Backbone, shape: PrimeShape) -> None:
-        self.backbone, self.shape = backbone, shape
+    def __init__(self, backbone: Backbone, config: PrimeSpeechConfig) -> None:
+        self.backbone, self.config = backbone, config
         self.cache: StateCache | None = None
 
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
@@ -72,7 +72,7 @@ class PrimeLayout(RowLayout):
             reply = Passage.of(backbone.reply_ids(assistant.content or ""), Modality.REPLY)
             block_size = random.choices(list(sizes), list(sizes.values()))[0]
             blocks = self._blocks(assistant.tokens, block_size)
-            steps = ReplySteps(len(reply), blocks, block_size, speaker_number(self.shape.speakers, assistant.speaker))
+            steps = ReplySteps(len(reply), blocks, block_size, speaker_number(self.config.speakers, assistant.speaker))
             contexts.append(Context(Passage.join([prompt, reply]), [steps]))
         later = None
         if backbone.has_memory and len(contexts) == 1 and dialogue.system is None:
@@ -93,9 +93,9 @@ class PrimeLayout(RowLayout):
         )
 
     def _blocks(self, tokens: Tensor | None, block_size: int) -> np.ndarray:
-        stream = [] if tokens is None else [*tokens.tolist(), self.shape.codebooks * self.shape.codebook_size]
+        stream = [] if tokens is None else [*tokens.tolist(), self.config.codebooks * self.config.codebook_size]
         stream += [NO_TOKEN] * (-len(stream) % block_size)
-        blocks = np.full((len(stream) // block_size, self.shape.max_block_size), NO_TOKEN)
+        blocks = np.full((len(stream) // block_size, self.config.max_block_size), NO_TOKEN)
         blocks[:, :block_size] = np.reshape(stream, (-1, block_size))
         return blocks
 
@@ -129,10 +129,10 @@ class PrimeLayout(RowLayout):
         contexts = [self._contexts(row) for row in rows]
         flat = [context for row in contexts for context in row]
         replies = [reply for context in flat for reply in context.replies]
-        spans = [[reply] for reply in replies] if self.shape.audio_reset else [context.replies for context in flat]
+        spans = [[reply] for reply in replies] if self.config.audio_reset else [context.replies for context in flat]
         span_lengths = [length for span in spans if (length := sum(len(reply.blocks) for reply in span))]
         if not replies:  # one step with no target
-            replies, span_lengths = [ReplySteps(0, np.full((1, self.shape.max_block_size), NO_TOKEN), 1, 0)], [1]
+            replies, span_lengths = [ReplySteps(0, np.full((1, self.config.max_block_size), NO_TOKEN), 1, 0)], [1]
 
         lengths = np.array([len(reply.blocks) for reply in replies])
         text_tokens = np.array([reply.text_tokens for reply in replies])
@@ -158,9 +158,9 @@ class PrimeLayout(RowLayout):
             ),
             steps=StepInputs(*map(torch.from_numpy, inputs)),
             span_lengths=span_lengths,
-            steps_by_slot=[torch.from_numpy(steps[slots == slot]) for slot in range(self.shape.max_block_size)],
+            steps_by_slot=[torch.from_numpy(steps[slots == slot]) for slot in range(self.config.max_block_size)],
             targets=SpeechTargets.of(
-                torch.from_numpy(blocks[steps, slots]), self.shape.codebooks, self.shape.codebook_size
+                torch.from_numpy(blocks[steps, slots]), self.config.codebooks, self.config.codebook_size
             ),
         )
 

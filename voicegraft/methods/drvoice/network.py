@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from voicegraft.models.cross_entropy import TokenScores
+from voicegraft.kernels.cross_entropy import TokenScores
+from voicegraft.methods.drvoice.speech_head import SpeechRefinedHead
 from voicegraft.models.scoped_lm import LMTraits, PretrainedDecoder, SpanLayout, lm_options, new_cache, run_lm
 from voicegraft.models.speech_output import SpeechOutput, SpeechTargets
-from voicegraft.models.speech_refined_head import SpeechRefinedHead
 from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
 
 
@@ -25,7 +25,7 @@ class AddedToken(IntEnum):
 
 
 @dataclass(frozen=True)
-class DrVoiceShape:
+class DrVoiceConfig:
     text_vocabulary: int  # of the base LLM
     encoder_width: int
     codebooks: int
@@ -40,9 +40,9 @@ class DrVoiceShape:
     speakers: tuple[str, ...] = ()
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "DrVoiceShape":
-        shape = cls(**fields)
-        return replace(shape, speech_head=TransformerShape(**fields["speech_head"]), speakers=tuple(shape.speakers))
+    def from_json(cls, fields: dict[str, Any]) -> "DrVoiceConfig":
+        config = cls(**fields)
+        return replace(config, speech_head=TransformerShape(**fields["speech_head"]), speakers=tuple(config.speakers))
 
     @property
     def end_id(self) -> int:
@@ -83,9 +83,12 @@ class Targets:
 class SpeechAdapter(nn.Module):
     """Stacks the encoder's frames down to the LLM's rate, and projects them."""
 
-    def __init__(self, shape: DrVoiceShape, width: int, scale: float) -> None:
+    def __init__(self, config: DrVoiceConfig, width: int, scale: float) -> None:
         super().__init__()
-        self.frames_per_position, stacked = shape.frames_per_position, shape.frames_per_position * shape.encoder_width
+        self.frames_per_position, stacked = (
+            config.frames_per_position,
+            config.frames_per_position * config.encoder_width,
+        )
         self.mlp = nn.Sequential(
             linear(stacked, width, stacked**-0.5), nn.GELU(), linear(width, width, scale / width**0.5)
         )
@@ -98,11 +101,11 @@ class SpeechAdapter(nn.Module):
 
 
 class Grouping(nn.Module):
-    def __init__(self, shape: DrVoiceShape, width: int, scale: float) -> None:
+    def __init__(self, config: DrVoiceConfig, width: int, scale: float) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(shape.silence_id + 1, shape.speech_embedding_width)
+        self.embedding = nn.Embedding(config.silence_id + 1, config.speech_embedding_width)
         nn.init.normal_(self.embedding.weight, std=INIT_STD)
-        joined = shape.group_size * shape.speech_embedding_width
+        joined = config.group_size * config.speech_embedding_width
         # Quiet at first, so that it does not drown the text embedding that it is added to.
         self.projection = linear(joined, width, 0.25 * scale / INIT_STD / joined**0.5)
 
@@ -113,7 +116,7 @@ class Grouping(nn.Module):
 class DrVoiceNetwork(nn.Module):
     def __init__(
         self,
-        shape: DrVoiceShape,
+        config: DrVoiceConfig,
         llm: Any,
         traits: LMTraits,
         refiner: PretrainedDecoder | None = None,
@@ -121,24 +124,24 @@ class DrVoiceNetwork(nn.Module):
     ) -> None:
         """`encoder` is given only if it trains. A frozen one stays outside, and callers pass its frames."""
         super().__init__()
-        self.shape, self.llm, self.encoder, self.traits = shape, _with_added_tokens(llm), encoder, traits
+        self.config, self.llm, self.encoder, self.traits = config, _with_added_tokens(llm), encoder, traits
         with torch.no_grad():
-            sample = llm.get_input_embeddings()(torch.arange(min(shape.text_vocabulary, 1024), device=llm.device))
+            sample = llm.get_input_embeddings()(torch.arange(min(config.text_vocabulary, 1024), device=llm.device))
         width, scale = sample.shape[1], INIT_STD if sample.is_meta else float(sample.std())
-        self.adapter, self.grouping = SpeechAdapter(shape, width, scale), Grouping(shape, width, scale)
+        self.adapter, self.grouping = SpeechAdapter(config, width, scale), Grouping(config, width, scale)
 
         head_width = (
-            refiner.decoder.get_input_embeddings().weight.shape[1] if refiner else shape.speech_head.width or width
+            refiner.decoder.get_input_embeddings().weight.shape[1] if refiner else config.speech_head.width or width
         )
-        self.speaker_embedding = nn.Embedding(len(shape.speakers) + 1, head_width)
+        self.speaker_embedding = nn.Embedding(len(config.speakers) + 1, head_width)
         nn.init.zeros_(self.speaker_embedding.weight)
         self.speech_head = SpeechRefinedHead(
             llm.get_output_embeddings().weight.shape[1],
-            width if shape.text_conditioning else None,
+            width if config.text_conditioning else None,
             head_width,
-            shape.group_size,
-            SpeechOutput(head_width, shape.codebooks, shape.codebook_size),
-            None if shape.head_kind == "parallel" else refiner or Transformer(head_width, shape.speech_head),
+            config.group_size,
+            SpeechOutput(head_width, config.codebooks, config.codebook_size),
+            None if config.head_kind == "parallel" else refiner or Transformer(head_width, config.speech_head),
         )
 
     def encode(self, features: Tensor, frame_counts: list[int]) -> list[Tensor]:
@@ -151,7 +154,7 @@ class DrVoiceNetwork(nn.Module):
     def embed(self, inputs: LLMInputs, clips: list[Tensor]) -> Tensor:
         """[positions, width]. With no speech the adapter and grouping run on no rows, and so still get gradients."""
         text = self.llm.get_input_embeddings()(inputs.token_ids)
-        heard = self.adapter(clips or [text.new_zeros(0, self.shape.encoder_width)])
+        heard = self.adapter(clips or [text.new_zeros(0, self.config.encoder_width)])
         text = text.index_copy(0, inputs.heard_at, heard.to(text.dtype))
         return text.index_add(0, inputs.grouped_at, self.grouping(inputs.groups).to(text.dtype))
 
@@ -161,11 +164,11 @@ class DrVoiceNetwork(nn.Module):
     def step(self, scope: Any, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """Each sequence's last state and text logits."""
         states, logits = run_lm(self.llm, scope.last, inputs_embeds=embeddings[None], **lm_options(scope))
-        return scope.last(states), logits[:, : self.shape.text_vocabulary]
+        return scope.last(states), logits[:, : self.config.text_vocabulary]
 
     def _read(self, embeddings: Tensor, lengths: list[int], targets: Targets) -> tuple[Tensor, TokenScores]:
         """The LLM's last states, and the scores of the text."""
-        layout, words = SpanLayout(lengths, self.traits.takes_scopes, embeddings.device), self.shape.text_vocabulary
+        layout, words = SpanLayout(lengths, self.traits.takes_scopes, embeddings.device), self.config.text_vocabulary
         inputs = layout.inputs(embeddings)
         if self.traits.has_plain_logits:
             states = layout.unpadded(self.llm.get_decoder()(**inputs)[0].flatten(0, 1))
@@ -180,7 +183,7 @@ class DrVoiceNetwork(nn.Module):
 
     def forward(
         self, inputs: LLMInputs, lengths: list[int], heard: list[Tensor] | tuple[Tensor, list[int]], targets: Targets
-    ) -> tuple[Tensor, Tensor]:
+    ) -> TokenScores:
         """Teacher forcing: the loss of each text target and then of each speech target, and whether it was predicted.
 
         `heard` is the clips' frames, or the arguments of `encode` when the encoder trains.
@@ -192,7 +195,7 @@ class DrVoiceNetwork(nn.Module):
             conditions.index_select(0, targets.token_places), targets.previous, targets.turn_lengths
         )
         speech = self.speech_head.output(refined, targets.speech)
-        return torch.cat([text.loss, speech.loss]), torch.cat([text.correct, speech.correct])
+        return TokenScores(torch.cat([text.loss, speech.loss]), torch.cat([text.correct, speech.correct]))
 
 
 def _with_added_tokens(llm: Any) -> Any:

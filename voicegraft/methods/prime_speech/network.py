@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
-from voicegraft.models.attention import AttentionScope, Spans
-from voicegraft.models.mtp_head import MTPHead
+from voicegraft.kernels.attention import AttentionScope, Spans
+from voicegraft.kernels.cross_entropy import TokenScores
+from voicegraft.methods.prime_speech.mtp_head import MTPHead
 from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets
 from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
 
@@ -16,7 +17,7 @@ TEXT_ENDED = -1
 
 
 @dataclass(frozen=True)
-class PrimeShape:
+class PrimeSpeechConfig:
     tap_width: int
     embedding_width: int
     codebooks: int
@@ -31,9 +32,9 @@ class PrimeShape:
     text_noise: float = 0.0
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "PrimeShape":
-        shape = cls(**fields)
-        return replace(shape, post_decoder=TransformerShape(**fields["post_decoder"]), speakers=tuple(shape.speakers))
+    def from_json(cls, fields: dict[str, Any]) -> "PrimeSpeechConfig":
+        config = cls(**fields)
+        return replace(config, post_decoder=TransformerShape(**fields["post_decoder"]), speakers=tuple(config.speakers))
 
 
 @dataclass(frozen=True)
@@ -47,28 +48,28 @@ class StepInputs:
 
 
 class PrimeSpeechNetwork(nn.Module):
-    def __init__(self, shape: PrimeShape) -> None:
+    def __init__(self, config: PrimeSpeechConfig) -> None:
         super().__init__()
-        self.shape = shape
-        width = shape.post_decoder.width or shape.tap_width
+        self.config = config
+        width = config.post_decoder.width or config.tap_width
         # Both projections read unit-norm inputs; this scale makes their outputs as large as an embedding.
-        self.tap_projection = linear(shape.tap_width, width, INIT_STD / shape.tap_width**0.5)
-        self.text_projection = linear(shape.embedding_width, width, INIT_STD / shape.embedding_width**0.5)
+        self.tap_projection = linear(config.tap_width, width, INIT_STD / config.tap_width**0.5)
+        self.text_projection = linear(config.embedding_width, width, INIT_STD / config.embedding_width**0.5)
         self.text_ended = nn.Parameter(torch.randn(width) * INIT_STD)
         self.speech_start = nn.Parameter(torch.randn(width) * INIT_STD)
-        self.speech_embedding = nn.Embedding(shape.codebooks * shape.codebook_size, width)
-        self.block_size_embedding = nn.Embedding(shape.max_block_size, width)
-        self.speaker_embedding = nn.Embedding(len(shape.speakers) + 1, width)
+        self.speech_embedding = nn.Embedding(config.codebooks * config.codebook_size, width)
+        self.block_size_embedding = nn.Embedding(config.max_block_size, width)
+        self.speaker_embedding = nn.Embedding(len(config.speakers) + 1, width)
         nn.init.normal_(self.speech_embedding.weight, std=INIT_STD)
         nn.init.zeros_(self.block_size_embedding.weight)
         nn.init.zeros_(self.speaker_embedding.weight)
-        self.post_decoder = Transformer(width, shape.post_decoder)
-        self.mtp_head = MTPHead(width, shape.mtp_hidden, shape.max_block_size, shape.codebooks, shape.codebook_size)
+        self.post_decoder = Transformer(width, config.post_decoder)
+        self.mtp_head = MTPHead(width, config.mtp_hidden, config.max_block_size, config.codebooks, config.codebook_size)
 
     def states(self, taps: Tensor, embeddings: Tensor, steps: StepInputs, scope: AttentionScope) -> Tensor:
         """[steps, width]. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
         taps, embeddings = (normalise(each.to(self.text_ended.dtype)) for each in (taps, embeddings))
-        taps, embeddings = (dropout(each, self.shape.tap_dropout, self.training) for each in (taps, embeddings))
+        taps, embeddings = (dropout(each, self.config.tap_dropout, self.training) for each in (taps, embeddings))
         text = self.tap_projection(taps) + self.text_projection(embeddings)
         text = torch.cat([self.text_ended[None], text]).index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
         kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
@@ -76,18 +77,18 @@ class PrimeSpeechNetwork(nn.Module):
 
     def _text_index(self, steps: StepInputs, taps: int) -> Tensor:
         index = steps.text_index
-        if not (self.training and self.shape.text_noise):
+        if not (self.training and self.config.text_noise):
             return index
         # A turn's first step keeps its own text, having no speech to go by.
-        misread = torch.rand(index.shape, device=index.device) < self.shape.text_noise
+        misread = torch.rand(index.shape, device=index.device) < self.config.text_noise
         misread &= steps.previous_block[:, 0] != NO_TOKEN
         return torch.where(misread, torch.randint_like(index, TEXT_ENDED, taps), index)
 
     def _history(self, block: Tensor) -> Tensor:
         present = (block != NO_TOKEN)[..., None]
         kept = present
-        if self.training and self.shape.history_dropout:
-            kept = present & (torch.rand(present.shape, device=block.device) >= self.shape.history_dropout)
+        if self.training and self.config.history_dropout:
+            kept = present & (torch.rand(present.shape, device=block.device) >= self.config.history_dropout)
         mean = (self.speech_embedding(block.clamp(min=0)) * kept).sum(dim=1) / kept.sum(dim=1).clamp(min=1)
         return torch.where(present[:, 0], mean, self.speech_start)
 
@@ -99,8 +100,7 @@ class PrimeSpeechNetwork(nn.Module):
         span_lengths: list[int],
         steps_by_slot: list[Tensor],
         targets: SpeechTargets,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> TokenScores:
         """Teacher forcing: each target's loss, and whether it was predicted."""
         states = self.states(taps, embeddings, steps, Spans(span_lengths, taps.device))
-        scores = self.mtp_head(states, steps_by_slot, targets)
-        return scores.loss, scores.correct
+        return self.mtp_head(states, steps_by_slot, targets)

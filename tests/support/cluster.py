@@ -17,7 +17,7 @@ from voicegraft.cli.main import main
 from voicegraft.saved_models import newest_checkpoint
 
 TIMEOUT = 300  # DeepSpeed's first start compiles an extension
-PROBES = ["--trainer.callbacks+=tests.probes.Mishap", "--trainer.callbacks+=tests.probes.Recorder"]
+PROBES = ["--trainer.callbacks+=tests.support.probes.Mishap", "--trainer.callbacks+=tests.support.probes.Recorder"]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["voicegraft.cli.fit", "transformers.models.llama.modeling_llama", "deepspeed"])
 

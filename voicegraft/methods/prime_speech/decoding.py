@@ -15,12 +15,12 @@ from voicegraft.generation.base import Conversation, SpeechModel
 from voicegraft.generation.draft import Draft, SpeechDraft, TextDraft
 from voicegraft.generation.reply import Reply, ReplyOptions
 from voicegraft.generation.scheduler import Call, Decoding
-from voicegraft.models.attention import AttentionScope, on_device
-from voicegraft.models.decode_cache import KeyValues
-from voicegraft.models.prepacked import PrepackedCopies, is_quicker
-from voicegraft.models.prime_speech import TEXT_ENDED, PrimeShape, PrimeSpeechNetwork, StepInputs
+from voicegraft.kernels.attention import AttentionScope, on_device
+from voicegraft.kernels.decode_cache import KeyValues
+from voicegraft.kernels.prepacked import PrepackedCopies, is_quicker
+from voicegraft.kernels.stepper import Stepper
+from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechConfig, PrimeSpeechNetwork, StepInputs
 from voicegraft.models.speech_output import NO_TOKEN
-from voicegraft.models.stepper import Stepper
 from voicegraft.pretrained import require_fingerprint
 
 METHOD = "prime-speech"
@@ -40,7 +40,7 @@ class PrimeSpeechModel(SpeechModel):
         require_fingerprint("the backbone", backbone.fingerprint, card["frozen_fingerprint"])
         backbone.model.to(device)
         with torch.device("meta"):
-            network = PrimeSpeechNetwork(PrimeShape.from_json(card["network"]))
+            network = PrimeSpeechNetwork(PrimeSpeechConfig.from_json(card["network"]))
         network.load_state_dict(weights, assign=True)
         return cls(card, backbone, network.eval())
 
@@ -83,13 +83,13 @@ class PrimeSpeechModel(SpeechModel):
         voices: Sequence[int],
     ) -> list[list[Tensor]]:
         """Each one's logits for its next block."""
-        shape, values = self.network.shape, list[int]()
+        config, values = self.network.config, list[int]()
         for row, (text, tokens, voice) in enumerate(zip(texts, spoken, voices, strict=True)):
-            previous = (tokens[-k:] + [NO_TOKEN] * shape.max_block_size)[: shape.max_block_size]
+            previous = (tokens[-k:] + [NO_TOKEN] * config.max_block_size)[: config.max_block_size]
             values += [text[1] if text else 0, row if text else TEXT_ENDED, k, voice, *previous]
         numbers = on_device(values, self.device).view(len(caches), -1)
         embeddings = self.backbone.embed(numbers[:, 0])
-        taps = [text[0].to(embeddings.dtype) if text else embeddings.new_zeros(shape.tap_width) for text in texts]
+        taps = [text[0].to(embeddings.dtype) if text else embeddings.new_zeros(config.tap_width) for text in texts]
         (states,) = stepper(caches, [1] * len(caches), torch.stack(taps), embeddings, numbers)
         positions = [len(tokens) + slot for tokens in spoken for slot in range(k)]
         logits = self.network.mtp_head.output.logits(states.flatten(0, 1), positions)
@@ -127,7 +127,7 @@ class PrimeConversation(Conversation):
             raise ContextFull(backbone.max_positions, opens)
         if opens:
             self._text = backbone.open_stream()
-        if opens or self.model.network.shape.audio_reset:
+        if opens or self.model.network.config.audio_reset:
             self._audio = KeyValues()
         self._unfed, self._clips = passage, self._clips + len(prompt.clips)
         draft = Draft(self._new_speech(self.model.network.mtp_head.output), backbone.text)

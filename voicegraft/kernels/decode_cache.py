@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from voicegraft.models.attention import AttentionScope, for_each_head, heads_first, on_device
+from voicegraft.kernels.attention import AttentionScope, for_each_head, heads_first, on_device
 
 SMALLEST_CAPACITY = 256
 

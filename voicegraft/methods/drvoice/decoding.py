@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from voicegraft.backbones import Modality, Passage
-from voicegraft.backbones.drvoice_parts import PATTERNS, DrVoiceParts, Part, Pattern
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
 from voicegraft.generation.base import Conversation, SpeechModel
 from voicegraft.generation.draft import Draft, SpeechDraft, TextDraft
 from voicegraft.generation.reply import Reply, ReplyOptions
 from voicegraft.generation.scheduler import Call, Decoding
-from voicegraft.models.attention import on_device
-from voicegraft.models.drvoice import AddedToken, DrVoiceNetwork, LLMInputs
-from voicegraft.models.stepper import Stepper
+from voicegraft.kernels.attention import on_device
+from voicegraft.kernels.stepper import Stepper
+from voicegraft.methods.drvoice.network import AddedToken, DrVoiceNetwork, LLMInputs
+from voicegraft.methods.drvoice.parts import PATTERNS, DrVoiceParts, Part, Pattern
 
 
 class DrVoiceModel(SpeechModel):
@@ -73,7 +73,7 @@ class DrVoiceConversation(Conversation):
         if options.pattern not in (None, *self._trained):
             raise VoicegraftError(f"--pattern {options.pattern}: this model was trained on {', '.join(self._trained)}.")
         self.pattern = options.pattern  # if left open, the first turn settles it
-        self._network, self._shape = model.network, model.network.shape
+        self._network, self._config = model.network, model.network.config
         self._chat, self._facts = model.parts.llm.chat, model.parts.facts
         self._cache = model.network.open_cache()
         self._room = self._facts.max_positions
@@ -86,7 +86,7 @@ class DrVoiceConversation(Conversation):
         assert name
         if not PATTERNS[name].hears and user.as_text is None:
             raise UnusableSample(f"this conversation began in {name}, which only reads; start a new one to speak")
-        passage = self.model.parts.prompt(self._shape, PATTERNS[name], user, self.options.system, opens)
+        passage = self.model.parts.prompt(self._config, PATTERNS[name], user, self.options.system, opens)
         if self._is_replying:  # the last reply was interrupted
             passage = Passage.join([Passage.of([self._chat.end_id], Modality.REPLY), passage])
         if self._room <= len(passage):
@@ -109,27 +109,27 @@ class DrVoiceConversation(Conversation):
         end_ids = self._facts.end_ids | {self._chat.end_id}
         for part in pattern.parts:
             if (opening := pattern.opening(part)) is not None:
-                self._queue(Passage.of([self._shape.added_id(opening)], Modality.REPLY))
+                self._queue(Passage.of([self._config.added_id(opening)], Modality.REPLY))
             draft.texts.append(TextDraft(part, self._choose_text, end_ids, self.options.max_text_tokens))
             yield from self._write(part, draft.texts[-1], draft.speech)
         self._is_replying = False
 
     def _write(self, part: Part, text: TextDraft, speech: SpeechDraft) -> Decoding:
         """In the joint part, whichever stream ends first is padded with silence."""
-        shape, speaks = self._shape, part == "joint"
+        config, speaks = self._config, part == "joint"
         head_cache, step = self._network.speech_head.open_cache(), 0
         while not text.stop_reason or (speaks and not speech.stop_reason):
             if self._room <= 0:
                 (speech if text.stop_reason else text).stop_reason = "context"
                 return
             state, logits = yield Call(self.model.llm_step, (self._cache, torch.cat(self._unfed)))
-            self._unfed, token = [], shape.added_id(AddedToken.SILENCE)
+            self._unfed, token = [], config.added_id(AddedToken.SILENCE)
             if not text.stop_reason:
                 text.extend(logits)
                 token = self._chat.end_id if text.stop_reason else text.tokens[-1]
                 if speaks and text.stop_reason:
                     speech.text_ended(len(text.tokens))
-            talking = speaks and step >= shape.text_lead and not speech.stop_reason
+            talking = speaks and step >= config.text_lead and not speech.stop_reason
             group = (yield from self._speak(state, token, speech, head_cache)) if talking else []
             self._queue(Passage.of([token], Modality.REPLY), group if speaks else None)
             step += 1
@@ -141,12 +141,12 @@ class DrVoiceConversation(Conversation):
         for condition in self._network.conditions(state[None], self._tensor([token]), self._tensor([self._voice])):
             speech.extend((yield Call(self.model.head_step, (cache, condition, speech.tokens))))
             if speech.stop_reason:
-                return [*speech.tokens[first:], self._shape.end_id][: self._shape.group_size]
+                return [*speech.tokens[first:], self._config.end_id][: self._config.group_size]
         return speech.tokens[first:]
 
     def _queue(self, passage: Passage, group: list[int] | None = None) -> None:
-        size = self._shape.group_size
-        groups = [] if group is None else group + [self._shape.silence_id] * (size - len(group))
+        size = self._config.group_size
+        groups = [] if group is None else group + [self._config.silence_id] * (size - len(group))
         inputs = LLMInputs(
             self._tensor(passage.token_ids),
             self._tensor([at for at, kind in enumerate(passage.modality) if kind == Modality.USER_SPEECH]),

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from voicegraft.backbones import Modality, Passage
-from voicegraft.backbones.drvoice_parts import PATTERNS, DrVoiceParts, Pattern
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.datamodules.batch import Batch, RowLayout
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
-from voicegraft.models.drvoice import AddedToken, DrVoiceShape, LLMInputs, Targets
+from voicegraft.methods.drvoice.network import AddedToken, DrVoiceConfig, LLMInputs, Targets
+from voicegraft.methods.drvoice.parts import PATTERNS, DrVoiceParts, Pattern
 from voicegraft.models.speech_output import SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
 
@@ -63,8 +63,8 @@ class DrVoiceBatch(Batch):
 
 
 class DrVoiceLayout(RowLayout):
-    def __init__(self, parts: DrVoiceParts, shape: DrVoiceShape, pattern_weights: dict[str, float]) -> None:
-        self.parts, self.shape, self.pattern_weights = parts, shape, pattern_weights
+    def __init__(self, parts: DrVoiceParts, config: DrVoiceConfig, pattern_weights: dict[str, float]) -> None:
+        self.parts, self.config, self.pattern_weights = parts, config, pattern_weights
         self.cache: StateCache | None = None
 
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
@@ -74,10 +74,10 @@ class DrVoiceLayout(RowLayout):
         script = Script(random.choices(list(allowed), list(allowed.values()))[0])
         pattern = PATTERNS[script.pattern]
         for number, (user, assistant) in enumerate(dialogue.exchanges):
-            script.read(self.parts.prompt(self.shape, pattern, user, dialogue.system, opens=number == 0))
+            script.read(self.parts.prompt(self.config, pattern, user, dialogue.system, opens=number == 0))
             for part in pattern.parts:
                 if (opening := pattern.opening(part)) is not None:
-                    script.token_ids.append(self.shape.added_id(opening))
+                    script.token_ids.append(self.config.added_id(opening))
                 text = self.parts.llm.reply_ids((_words(user) if part == "transcript" else assistant.content) or "")
                 script.predict(text)
                 if part == "joint":
@@ -89,23 +89,23 @@ class DrVoiceLayout(RowLayout):
 
     def _speak(self, script: Script, text: list[int], turn: Turn) -> None:
         assert turn.tokens is not None
-        shape, start = self.shape, len(script.token_ids)
-        speech = [*turn.tokens.tolist(), shape.end_id]
-        groups = -(-len(speech) // shape.group_size)
-        steps = max(len(text), shape.text_lead + groups)
-        text_stream = text + [shape.added_id(AddedToken.SILENCE)] * (steps - len(text))
-        speech_stream = [shape.silence_id] * (shape.text_lead * shape.group_size) + speech
+        config, start = self.config, len(script.token_ids)
+        speech = [*turn.tokens.tolist(), config.end_id]
+        groups = -(-len(speech) // config.group_size)
+        steps = max(len(text), config.text_lead + groups)
+        text_stream = text + [config.added_id(AddedToken.SILENCE)] * (steps - len(text))
+        speech_stream = [config.silence_id] * (config.text_lead * config.group_size) + speech
 
         # What step s chooses is read at position start + s, and predicted one position earlier.
         script.token_ids += [*text_stream, text[-1]]
         script.grouped_at += range(start, start + steps)
-        script.groups += speech_stream + [shape.silence_id] * (steps * shape.group_size - len(speech_stream))
-        first_place = len(script.speaking_at) * shape.group_size
-        script.speaking_at += range(start - 1 + shape.text_lead, start - 1 + shape.text_lead + groups)
-        script.spoken_text += text_stream[shape.text_lead : shape.text_lead + groups]
-        script.speakers += [speaker_number(shape.speakers, turn.speaker)] * groups
+        script.groups += speech_stream + [config.silence_id] * (steps * config.group_size - len(speech_stream))
+        first_place = len(script.speaking_at) * config.group_size
+        script.speaking_at += range(start - 1 + config.text_lead, start - 1 + config.text_lead + groups)
+        script.spoken_text += text_stream[config.text_lead : config.text_lead + groups]
+        script.speakers += [speaker_number(config.speakers, turn.speaker)] * groups
         script.token_places += range(first_place, first_place + len(speech))
-        script.previous += [shape.end_id, *speech[:-1]]  # as an input, the end token's row starts a turn
+        script.previous += [config.end_id, *speech[:-1]]  # as an input, the end token's row starts a turn
         script.speech += speech
         script.turn_lengths.append(len(speech))
 
@@ -121,7 +121,7 @@ class DrVoiceLayout(RowLayout):
         examples: list[Script] = [example.encoding.content for row in rows for (example,) in row]
         scripts = examples or [Script(token_ids=[0])]
         starts = [0, *accumulate(len(script.token_ids) for script in scripts)]
-        places = [0, *accumulate(len(script.speaking_at) * self.shape.group_size for script in scripts)]
+        places = [0, *accumulate(len(script.speaking_at) * self.config.group_size for script in scripts)]
         turn_lengths = [length for script in scripts for length in script.turn_lengths]
         idle = [] if turn_lengths else [0]  # the speech head runs in every batch, since ranks move in step
 
@@ -142,7 +142,7 @@ class DrVoiceLayout(RowLayout):
                 joined("token_ids"),
                 joined("heard_at", starts),
                 joined("grouped_at", starts),
-                joined("groups").view(-1, self.shape.group_size),
+                joined("groups").view(-1, self.config.group_size),
             ),
             targets=Targets(
                 joined("text_at", starts),
@@ -152,7 +152,7 @@ class DrVoiceLayout(RowLayout):
                 joined("speakers", otherwise=idle),
                 joined("token_places", places, idle),
                 joined("previous", otherwise=idle),
-                SpeechTargets.of(joined("speech"), self.shape.codebooks, self.shape.codebook_size),
+                SpeechTargets.of(joined("speech"), self.config.codebooks, self.config.codebook_size),
                 turn_lengths or [1],
             ),
         )

@@ -6,7 +6,7 @@ from typing import Any
 from einops import rearrange
 from torch import Tensor, nn
 
-from voicegraft.models.decode_cache import KeyValues
+from voicegraft.kernels.decode_cache import KeyValues
 from voicegraft.models.scoped_lm import PretrainedDecoder
 from voicegraft.models.speech_output import SpeechOutput
 from voicegraft.models.transformer import INIT_STD, RMSNorm, Transformer, linear, normalise

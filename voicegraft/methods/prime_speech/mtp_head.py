@@ -5,7 +5,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from voicegraft.models.cross_entropy import TokenScores
+from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.models.speech_output import SpeechOutput, SpeechTargets
 from voicegraft.models.transformer import linear
 

@@ -1,0 +1,1 @@
+"""The quick paths, each beside the plain one that it must agree with."""

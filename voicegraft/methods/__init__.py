@@ -1,0 +1,1 @@
+"""One folder for each method, with all of it that is no LightningModule or callback."""

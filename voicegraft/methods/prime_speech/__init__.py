@@ -1,0 +1,1 @@
+"""PRIME-Speech: a post-decoder gives a frozen speech-to-text model a voice."""
