@@ -10,6 +10,7 @@ import torch
 from voicegraft.audio import HEARING_RATE, Audio
 from voicegraft.backbones.whisper import WINDOW_SECONDS, WhisperBackbone
 from voicegraft.errors import VoicegraftError
+from voicegraft.names import language_code
 from voicegraft.pretrained import inference_dtype, load_pretrained, require_complete
 
 DEFAULT_JUDGE = "openai/whisper-base"
@@ -118,6 +119,7 @@ class CTCJudge(Judge):
 def load_judge(name: str, language: str, device: torch.device, dtype: torch.dtype | None = None) -> Judge:
     from transformers import MODEL_FOR_CTC_MAPPING, AutoConfig
 
+    language = language_code(language, "The judge's language")
     config = load_pretrained(AutoConfig, name)
     if config.model_type != "whisper" and type(config) not in MODEL_FOR_CTC_MAPPING:
         raise VoicegraftError(f"The judge {name} is a {config.model_type} model. Give a Whisper or CTC model.")
