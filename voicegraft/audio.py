@@ -1,5 +1,6 @@
 """Mono fp32 waveforms: reading, resampling and writing."""
 
+import hashlib
 import io
 import math
 from collections.abc import Callable
@@ -20,7 +21,8 @@ from voicegraft.files import atomic_write
 HEARING_RATE = 16_000  # what speech encoders take, and so what shards store
 MAX_CLIP_SECONDS = 3600
 RATES = range(1000, 400_000)
-LARGEST_KERNEL, BLOCK_SAMPLES = 2**23, 2**22
+LARGEST_KERNEL = 2**23
+BLOCK_SAMPLES = 2**22
 OPUS_BIT_RATE = 12_000
 LENGTH_SLACK_SECONDS = 0.25  # manifests round their durations, and lossy formats pad
 AudioFormat = Literal["flac", "opus"]
@@ -29,6 +31,8 @@ Downmix = Callable[[np.ndarray, int], np.ndarray]  # [frames, channels] at a rat
 
 @dataclass(frozen=True)
 class Audio:
+    """A mono waveform in fp32, with its sample rate."""
+
     samples: Tensor  # [time]
     rate: int
 
@@ -62,9 +66,32 @@ class Audio:
             soundfile.write(buffer, samples, self.rate, format="FLAC", subtype="PCM_16")
         return buffer.getvalue()
 
-    def save_wav(self, path: Path) -> None:
+    def save_wav(self, path: Path, signature: str | None = None) -> None:
+        """Writes 16-bit WAV. With a `signature`, `is_signed_wav` knows the file until its sound is changed."""
+        buffer = io.BytesIO()
+        soundfile.write(buffer, self._within_full_scale().numpy(), self.rate, format="WAV", subtype="PCM_16")
+        if signature:
+            buffer.seek(0)
+            with soundfile.SoundFile(buffer, "r+") as sound:  # the tags go last, so the header keeps its usual 44 bytes
+                sound.comment = _seal(sound, signature)
         with atomic_write(path) as partial:
-            soundfile.write(partial, self._within_full_scale().numpy(), self.rate, format="WAV", subtype="PCM_16")
+            partial.write_bytes(buffer.getvalue())
+
+
+def _seal(sound: soundfile.SoundFile, signature: str) -> str:
+    """An editor may keep a file's tags, so the signature goes with a hash of the sound."""
+    digest = hashlib.sha256(str(sound.samplerate).encode())
+    for block in sound.blocks(BLOCK_SAMPLES, dtype="int16"):
+        digest.update(block.tobytes())
+    return f"{signature} {digest.hexdigest()[:16]}"
+
+
+def is_signed_wav(path: Path, signature: str) -> bool:
+    try:
+        with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+            return sound.comment.startswith(signature) and sound.comment == _seal(sound, signature)
+    except (soundfile.LibsndfileError, OSError):
+        return False
 
 
 def _frame(samples: np.ndarray, rate: int) -> av.AudioFrame:
@@ -80,67 +107,73 @@ def read_audio(
     channel: int | None = None,
     may_be_shorter: bool = False,
 ) -> Audio:
-    """A file, or a stretch of it that is found by seeking. Channels are averaged unless one is named."""
+    """Reads a file, or a stretch of it that is found by seeking. Channels are averaged unless one is named."""
     name = "the audio" if isinstance(source, bytes) else str(source)
 
     def mono(block: np.ndarray, rate: int) -> np.ndarray:
-        """Block by block, so that many channels take no more memory than one."""
+        """It works block by block, so that many channels take no more memory than one."""
         if rate not in RATES:
             raise VoicegraftError(f"{name} has a sample rate of {rate} Hz, outside {RATES.start} to {RATES.stop}")
         if channel is not None and not 0 <= channel < block.shape[1]:
             raise VoicegraftError(f"{name} has no channel {channel}")
-        return (
-            block.mean(axis=1)
-            if channel is None and block.shape[1] > 1
-            else np.ascontiguousarray(block[:, channel or 0])
-        )
+        if channel is None and block.shape[1] > 1:
+            return block.mean(axis=1)
+        return np.ascontiguousarray(block[:, channel or 0])
 
+    wanted = min(MAX_CLIP_SECONDS + 1, duration or MAX_CLIP_SECONDS + 1)
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
             header = file.read(8)
             file.seek(0)
-            container = "mov" if header[4:] == b"ftyp" else "matroska" if header[:4] == b"\x1aE\xdf\xa3" else None
-            wanted = min(MAX_CLIP_SECONDS + 1, duration or MAX_CLIP_SECONDS + 1)
-            samples, rate = (
-                _demux(file, container, start, wanted, mono) if container else _read(file, start, wanted, mono)
-            )
+            if container := _container(header):
+                audio = _demux(file, container, start=start, seconds=wanted, mono=mono)
+            else:
+                audio = _read(file, start=start, seconds=wanted, mono=mono)
     except FileNotFoundError as error:
         raise VoicegraftError(f"{name} does not exist") from error
-    except (soundfile.LibsndfileError, av.FFmpegError, OSError, ValueError, IndexError) as error:
+    except (soundfile.LibsndfileError, av.FFmpegError, OSError, ValueError, IndexError, OverflowError) as error:
         raise VoicegraftError(f"{name} is not readable wav, flac, mp3, ogg, opus, m4a or webm") from error
-    audio = Audio(torch.from_numpy(samples), rate)
-    problems = {
-        f"ends before {start + (duration or 0):g} s": bool(duration and not may_be_shorter)
-        and audio.seconds < wanted - LENGTH_SLACK_SECONDS,
-        f"is longer than {MAX_CLIP_SECONDS} s; split it into turns": audio.seconds > MAX_CLIP_SECONDS,
-        "holds no sound": not len(audio.samples),
-        "holds samples that are not numbers": header[:4] != b"fLaC" and not np.isfinite(samples).all(),
-    }
-    for problem, found in problems.items():
-        if found:
-            raise VoicegraftError(f"{name} {problem}")
+    if duration and not may_be_shorter and audio.seconds < wanted - LENGTH_SLACK_SECONDS:
+        raise VoicegraftError(f"{name} ends before {start + duration:g} s")
+    if audio.seconds > MAX_CLIP_SECONDS:
+        raise VoicegraftError(f"{name} is longer than {MAX_CLIP_SECONDS} s; split it into turns")
+    if not len(audio.samples):
+        raise VoicegraftError(f"{name} holds no sound")
+    if header[:4] != b"fLaC" and not np.isfinite(audio.samples.numpy()).all():  # FLAC holds only integers
+        raise VoicegraftError(f"{name} holds samples that are not numbers")
     return audio
 
 
-def _read(file: IO[bytes], start: float, seconds: float, mono: Downmix) -> tuple[np.ndarray, int]:
+def _container(header: bytes) -> str | None:
+    """Returns FFmpeg's name for the container of m4a or webm, which libsndfile cannot read."""
+    if header[4:] == b"ftyp":
+        return "mov"
+    return "matroska" if header[:4] == b"\x1aE\xdf\xa3" else None
+
+
+def _read(file: IO[bytes], *, start: float, seconds: float, mono: Downmix) -> Audio:
     with soundfile.SoundFile(file) as sound:
         if start:
             sound.seek(min(round(start * sound.samplerate), sound.frames))
-        parts, most = [np.zeros(0, np.float32)], BLOCK_SAMPLES // sound.channels
+        parts = [np.zeros(0, np.float32)]
+        block_frames = BLOCK_SAMPLES // sound.channels
         left = min(round(seconds * sound.samplerate), sound.frames)
-        while left and len(block := sound.read(min(left, most), dtype="float32", always_2d=True)):
+        while left and len(block := sound.read(min(left, block_frames), dtype="float32", always_2d=True)):
             parts.append(mono(block, sound.samplerate))
             left -= len(block)
-        return parts[-1] if len(parts) <= 2 else np.concatenate(parts), sound.samplerate
+        return Audio(torch.from_numpy(parts[-1] if len(parts) <= 2 else np.concatenate(parts)), sound.samplerate)
 
 
-def _demux(file: IO[bytes], container: str, start: float, seconds: float, mono: Downmix) -> tuple[np.ndarray, int]:
-    """m4a and webm. Naming the container keeps FFmpeg from following a playlist to other files."""
+def _demux(file: IO[bytes], container: str, *, start: float, seconds: float, mono: Downmix) -> Audio:
+    """Reads m4a and webm. Naming the container keeps FFmpeg from following a playlist to other files."""
     with av.open(file, "r", format=container) as opened:
-        stream, to_float = opened.streams.audio[0], av.AudioResampler(format="fltp")
+        stream = opened.streams.audio[0]
+        to_float = av.AudioResampler(format="fltp")
         if start > 1:
             opened.seek(round((start - 1) * av.time_base))
-        parts, first_time, decoded = [], None, 0.0
+        parts = []
+        first_time = None
+        decoded = 0.0
         for frame in opened.decode(stream):
             first_time = (frame.time or 0.0) if first_time is None else first_time
             parts += [mono(converted.to_ndarray().T, frame.rate) for converted in to_float.resample(frame)]
@@ -148,4 +181,5 @@ def _demux(file: IO[bytes], container: str, start: float, seconds: float, mono: 
             if decoded > start + seconds + 1 or (frame.time or 0.0) > start + seconds:
                 break
         first = round((start - (first_time or 0.0) * (start > 1)) * stream.rate)
-        return np.concatenate(parts)[first : first + round(seconds * stream.rate)], stream.rate
+        samples = np.concatenate(parts)[first : first + round(seconds * stream.rate)]
+        return Audio(torch.from_numpy(samples), stream.rate)

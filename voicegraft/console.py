@@ -17,7 +17,7 @@ def say(message: str) -> None:
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows a bar on a terminal, and a line now and then in a log."""
     if sys.stderr.isatty():
         yield from track(items, description, total=total, console=Console(stderr=True), transient=True)
         return
