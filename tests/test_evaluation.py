@@ -71,7 +71,7 @@ def whisper():
 
 
 @pytest.mark.parametrize(("match", "right"), [("exact", 1), ("last_word", 2), ("contains", 3)])
-def test_scores(whisper, match, right):
+def test_each_match_gives_its_accuracy_overall_and_by_group(whisper, match, right):
     said, answers = "After six comes seven.", ["eight", "7"] if match == "contains" else []
     heard = ("after 6 comes 7", "after 6 cons 7", "after 7 comes 6", "after 6 comes 17")
     results = [

@@ -115,7 +115,7 @@ def test_shar_with_and_without_target_audio(here):
     assert prepared(shar) == {"a.1": [("user", [2]), ("agent", [5])]}
 
 
-def test_nemo(here):
+def test_nemo_rows_keep_their_stretch_of_audio_and_their_answer(here):
     rows = [{"audio_filepath": "scale.wav", "offset": 4, "duration": None, "text": "end"}]
     rows += [{"audio_filepath": "scale.wav", "duration": 1.0, "context": "Which?", "answer": "First"}]
     rows += [{"id": "all", "audio_filepath": "scale.wav", "duration": 1000, "text": "all"}]
@@ -148,7 +148,7 @@ def test_voice_assistant_parquet_and_the_need_to_name_a_codec(here):
     assert ShardSet.open(str(here / "s3")).codec.codebook_size == 6561
 
 
-def test_sharegpt_vocalnet_and_slam_omni(here):
+def test_sharegpt_vocalnet_and_slam_omni_put_speech_on_the_right_turns(here):
     (here / "one.flac").write_bytes(seconds(1, 2))
     np.save(here / "units.npy", np.array([[3, 4]]))
     messages = [{"role": "user", "content": "<audio>What?"}, {"role": "assistant", "content": "That."}]
@@ -164,7 +164,7 @@ def test_sharegpt_vocalnet_and_slam_omni(here):
     assert prepared(jsonl(here / "slam.jsonl", slam)) == {"k": [("Q", [1]), ("A", [5])]}
 
 
-def test_audio_tars_and_folders(here):
+def test_tars_and_folders_pair_each_recording_with_its_text(here):
     members = {
         "x/a.1.flac": seconds(1, 2),
         "b.txt": "汉字\n".encode(),

@@ -1,38 +1,15 @@
 """`prepare` and `synthesize` killed, continued and shared; `check`; `plan`."""
 
-import itertools
 import json
 import os
-import signal
-import sys
 
 import pytest
 import transformers
 
-from tests.support import ToneCodec, command, corpus, damage, refusal, result, tone
+from tests.support import command, corpus, damage, refusal, result, tone
+from tests.support.batch_jobs import contents
 from tests.support.cluster import Run, forked
 from voicegraft.corpus.shard_reader import ShardSet
-from voicegraft.corpus.tts import TextToSpeech
-
-_calls = itertools.count(1)
-
-
-def _die_at_call():
-    if os.environ.get("DIE_AT_CALL") == str(next(_calls)):
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-class MortalCodec(ToneCodec):
-    def encode_frames(self, audio):
-        _die_at_call()
-        return super().encode_frames(audio)
-
-
-class Beeper(TextToSpeech):
-    def say(self, text, voice, steady):
-        _die_at_call()
-        print(f"saying {text}", file=sys.stderr, flush=True)
-        return tone(0.1 * len(text))
 
 
 @pytest.fixture
@@ -44,14 +21,10 @@ def table(tmp_path):
     return tmp_path / "table.csv"
 
 
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def test_a_killed_job_and_a_shared_job_give_the_same_shards_as_a_plain_one(table, tmp_path):
     def arguments(out):
         options = ["--shard_size=5", "--val_fraction=0.2", "--test_fraction=0.1", "--audio_format=opus"]
-        return ["prepare", table, "--out", tmp_path / out, "--codec=tests.test_large_jobs.MortalCodec", *options]
+        return ["prepare", table, "--out", tmp_path / out, "--codec=tests.support.batch_jobs.MortalCodec", *options]
 
     assert result(*arguments("plain"))["dialogues"] == 39
     ids = [{each.id for each in ShardSet.open(str(tmp_path / "plain" / split))} for split in ("train", "val", "test")]
@@ -102,7 +75,7 @@ def test_synthesize_continues_after_a_kill(tmp_path):
             tmp_path / "t.csv",
             "--out",
             tmp_path / out,
-            "--engine=tests.test_large_jobs.Beeper",
+            "--engine=tests.support.batch_jobs.Beeper",
             "--max_wer=inf",
         ]
 
@@ -118,7 +91,7 @@ def test_synthesize_continues_after_a_kill(tmp_path):
 
 def test_speech_that_does_not_say_its_text_is_dropped(tmp_path):
     (tmp_path / "t.csv").write_text("prompt,reply\nHi,Good morning to you\n")
-    options = ["--engine=tests.test_large_jobs.Beeper", "--judge=openai/whisper-tiny", "--user_voices"]
+    options = ["--engine=tests.support.batch_jobs.Beeper", "--judge=openai/whisper-tiny", "--user_voices"]
     assert "'Good morning to you' was heard as" in refusal(
         "synthesize", tmp_path / "t.csv", "--out", tmp_path / "out", *options
     )

@@ -92,13 +92,13 @@ def test_a_bad_row_is_named_and_fails_the_command_unless_it_is_rare(tmp_path, ro
     assert named in (tmp_path / "out" / "skipped.txt").read_text()
 
 
-def test_nothing_is_overwritten(tmp_path):
+def test_prepare_refuses_a_folder_that_holds_other_files(tmp_path):
     assert "already holds" in refusal("prepare", manifest(tmp_path, [GOOD]), "--out", tmp_path, TONES)
     assert (tmp_path / "a.wav").exists()
 
 
 @pytest.mark.parametrize("task", ["tts", "asr", "echo"])
-def test_lj_speech(tmp_path, task):
+def test_each_task_makes_its_own_turns_of_lj_speech(tmp_path, task):
     for name in ("LJ1", "LJ2"):
         tone(rate=22050).save_wav(tmp_path / "lj" / "wavs" / f"{name}.wav")
     (tmp_path / "lj" / "metadata.csv").write_text('LJ1|"Open, in 1455|"Open, in fourteen fifty-five\nLJ2|Plain\n')

@@ -18,8 +18,8 @@ import torch
 import uvicorn
 from playwright.sync_api import expect
 
-from tests.conftest import MICROPHONE_PITCH
 from tests.support import refusal, tone
+from tests.support.browser import MICROPHONE_PITCH
 from voicegraft.cli import serve
 from voicegraft.cli.main import main
 from voicegraft.generation import ReplyOptions, Sampling

@@ -41,8 +41,9 @@ def split_recordings(folder: Path) -> dict[str, list[Path]]:
 
 
 def altered(path: Path, seed: int) -> Audio:
-    """Another pitch and pace, loudness, start and noise floor."""
-    rng, original = random.Random(seed), read_audio(path)
+    """Returns the recording with another pitch and pace, loudness, start and noise floor."""
+    rng = random.Random(seed)
+    original = read_audio(path)
     samples = Audio(original.samples, round(original.rate * rng.uniform(0.85, 1.2) / 100) * 100).at_rate(original.rate)
     samples = torch.nn.functional.pad(samples, [round(rng.uniform(0, 0.25) ** 2 * 4 * original.rate) for _ in range(2)])
     noise = torch.randn(len(samples), generator=torch.Generator().manual_seed(seed)) * 10 ** rng.uniform(-4, -1.8)

@@ -7,18 +7,24 @@ from typing import Any, get_args
 
 from voicegraft.cli.options import (
     add_reply_arguments,
-    launched_rank,
+    launched_placement,
     positive_integer,
     reply_options,
     speaking_model,
     whole_number,
 )
+from voicegraft.corpus.patterns import expand_braces
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.errors import VoicegraftError
-from voicegraft.evaluation.job import Evaluation
+from voicegraft.evaluation.job import Evaluation, checksum
 from voicegraft.evaluation.judge import DEFAULT_JUDGE, load_judge
 from voicegraft.evaluation.measures import MEASURES, Match
+from voicegraft.evaluation.outputs import require_own_outputs
 from voicegraft.evaluation.report import with_interval
+from voicegraft.names import language_code
+from voicegraft.saved_models import SavedModel
+
+FOLDER_OR_URL = re.compile(r"/|packaged:|(https?|s3|gs)://")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,26 +48,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    if options.out and (options.out.suffix.lower() == ".html" or options.out.is_dir()):
-        raise VoicegraftError(f"--out {options.out}: give the name of a .json file. The report goes beside it.")
-    rank, ranks, options.device = launched_rank(options.device)
+    if options.out:  # before the slow part
+        require_own_outputs(options.out)
+    if options.language is not None:
+        options.language = language_code(options.language, "--language")
+    share, options.device = launched_placement(options.device)
     model = speaking_model(options)
     settings = reply_options(options, model)
     data = [ShardSet.open(location) for location in dict.fromkeys(options.data or [_own_test_data(model.card)])]
     own = model.card.get("judge", {"name": DEFAULT_JUDGE, "language": "en"})
     judge = load_judge(options.judge or own["name"], options.language or own["language"], options.device, options.dtype)
     job = Evaluation(
-        model, settings, judge, data, options.match, options.limit, options.batch_size, options.timed, rank, ranks
+        model=model,
+        weights_checksum=checksum(SavedModel.read(options.model).weights.values()),
+        options=settings,
+        judge=judge,
+        data=data,
+        match=options.match,
+        limit=options.limit,
+        batch_size=options.batch_size,
+        timed=options.timed,
+        codec_setup=options.codec,
+        share=share,
     )
     folder = options.model if options.model.is_dir() else options.model.parent
-    return job.run(options.out or folder / "evaluations" / f"step-{model.card['step']}-{job.digest}.json")
+    step = re.sub(r"\W", "", str(model.card["step"]))  # a card never gets to choose a path
+    return job.run(options.out or folder / "evaluations" / f"step-{step}-{job.digest}.json")
 
 
 def _own_test_data(card: dict[str, Any]) -> str:
     if not card["test_data"]:
         raise VoicegraftError("The model's recipe names no data.test. Give --data.")
-    # A model file may come from anyone, so it never gets to run a command.
-    if not re.match(r"/|packaged:|(https?|s3|gs)://", card["test_data"]):
+    # A model file may come from anyone, so it never gets to run a command, or to chain fsspec's file systems.
+    locations = expand_braces(str(card["test_data"]))
+    if not all(FOLDER_OR_URL.match(location) and "::" not in location for location in locations):
         raise VoicegraftError(f"The model's test data is no folder or URL. To use it: --data {card['test_data']!r}")
     return card["test_data"]
 

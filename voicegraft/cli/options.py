@@ -2,31 +2,62 @@
 
 import argparse
 import codecs
+import io
 import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
 from voicegraft.corpus.records import BadRow, Record
+from voicegraft.corpus.sharing import MAX_RANKS, Share
+from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.generation import ReplyOptions, Sampling, SpeechModel, load_model
 from voicegraft.methods.drvoice.parts import PATTERNS
 from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
 
-# Of torchrun, and of srun. A batch script itself has SLURM_PROCID too, but no step.
-LAUNCHERS = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
+
+class Launcher(NamedTuple):
+    """The environment variables by which a launcher tells each process which one it is."""
+
+    rank: str
+    world_size: str
+    local_rank: str
 
 
-def launched_rank(device: torch.device) -> tuple[int, int, torch.device]:
-    """This process's number, how many there are, and its own one of the GPUs."""
-    launched = ([int(os.environ[name]) for name in names] for names in LAUNCHERS if os.environ.keys() >= set(names))
-    rank, ranks, local_rank = next(launched, (0, 1, 0))
-    if device.type == "cuda" and ranks > 1:
+TORCHRUN = Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK")
+SRUN = Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")  # a batch script has the first, but no step
+
+
+class Placement(NamedTuple):
+    """This process's part of a job, and the device that it works on."""
+
+    share: Share
+    device: torch.device
+
+
+def launched_placement(device: torch.device) -> Placement:
+    launcher = next((each for each in (TORCHRUN, SRUN) if os.environ.keys() >= set(each)), None)
+    if launcher is None:
+        return Placement(Share(), device)
+    rank, world_size, local_rank = (int(os.environ[name]) if os.environ[name].isdecimal() else -1 for name in launcher)
+    if not 0 <= rank < world_size <= MAX_RANKS or local_rank < 0:
+        shown = ", ".join(f"{name}={os.environ[name]}" for name in launcher)
+        raise VoicegraftError(f"The environment has {shown}, which is no rank of any job. Unset them, or mend them.")
+    if device.type == "cuda" and world_size > 1:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
-    return rank, ranks, device
+    return Placement(Share(rank=rank, world_size=world_size), device)
+
+
+def valid_text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError as error:  # Python passes on bytes that it cannot decode, and tokenizers crash on them
+        raise argparse.ArgumentTypeError(f"{text!r} is not UTF-8 text") from error
+    return text
 
 
 def whole_number(text: str) -> int:
@@ -52,14 +83,27 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _encoding(name: str) -> str:
     try:
-        b"".decode(name)
+        io.TextIOWrapper(io.BytesIO(), encoding=name)  # refuses codecs that are not for text, such as hex
         return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
     except LookupError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
-def input_records(options: argparse.Namespace, **settings: Any) -> Iterator[Record | BadRow]:
-    how = ImportOptions(options.task, options.root, options.encoding, **settings)
+def input_records(
+    options: argparse.Namespace,
+    *,
+    instruction: str | None = None,
+    needs_replies: bool = True,
+    codec_is_named: bool = True,
+) -> Iterator[Record | BadRow]:
+    how = ImportOptions(
+        task=options.task,
+        root=options.root,
+        encoding=options.encoding,
+        instruction=instruction,
+        needs_replies=needs_replies,
+        codec_is_named=codec_is_named,
+    )
     return read_records(options.inputs, options.format, how)
 
 
@@ -73,7 +117,9 @@ def named_codec(text: str) -> Codec:
 
 
 def speaking_model(options: argparse.Namespace) -> SpeechModel:
-    return load_model(options.model, options.device, options.codec and named_codec(options.codec), options.dtype)
+    require_range("--temperature", options.temperature)
+    codec = named_codec(options.codec) if options.codec else None
+    return load_model(options.model, options.device, codec=codec, dtype=options.dtype)
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -83,9 +129,12 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
 
 def _device(name: str) -> torch.device:
     try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
         raise argparse.ArgumentTypeError(f"this machine has no device {name!r}") from error
+    if device.type == "meta":
+        raise argparse.ArgumentTypeError("the device 'meta' holds no values")
+    return device
 
 
 def _dtype(name: str) -> torch.dtype:
@@ -105,7 +154,9 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speaker", help="one of the recipe's voices (default: the first)")
     parser.add_argument("--temperature", type=float, help="for speech; 0 is greedy (default: the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
-    parser.add_argument("--system", metavar="TEXT", help="an instruction, for dialogues that have none")
+    parser.add_argument(
+        "--system", type=valid_text, metavar="TEXT", help="an instruction, for dialogues that have none"
+    )
     parser.add_argument("--dtype", type=_dtype, help="float32 or bfloat16 (default: bfloat16 on a GPU)")
     add_codec_argument(parser, "the model's own codec, if its decoder needs setting up")
     add_device_argument(parser)
@@ -116,7 +167,12 @@ def reply_options(options: argparse.Namespace, model: SpeechModel) -> ReplyOptio
     if options.temperature is not None:
         sampling = replace(sampling, temperature=options.temperature)
     settings = ReplyOptions(
-        options.k, options.pattern, options.speaker, options.system, speech_sampling=sampling, seed=options.seed
+        k=options.k,
+        pattern=options.pattern,
+        speaker=options.speaker,
+        system=options.system,
+        speech_sampling=sampling,
+        seed=options.seed,
     )
     model.conversation(settings)  # refuses those that do not suit the model
     return settings

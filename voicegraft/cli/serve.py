@@ -5,9 +5,10 @@ import ipaddress
 import socket
 from typing import Any
 
+from voicegraft.audio import MAX_CLIP_SECONDS
 from voicegraft.cli.options import add_reply_arguments, positive_integer, reply_options, speaking_model, whole_number
 from voicegraft.console import say
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.methods.drvoice.parts import PATTERNS
 from voicegraft.serve.conversations import Conversations, Limits
 
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
+    require_range("--max_audio_seconds", options.max_audio_seconds, least=1, most=MAX_CLIP_SECONDS)
     try:
         import uvicorn
 
@@ -39,7 +41,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         if (not options.pattern or "joint" in PATTERNS[options.pattern].parts) and model.codec.decoder_problem:
             raise VoicegraftError(f"{model.codec.decoder_problem}.")
         limits = Limits(
-            options.max_upload_mb * 10**6, options.max_audio_seconds, conversations=options.max_conversations
+            upload_bytes=options.max_upload_mb * 10**6,
+            audio_seconds=options.max_audio_seconds,
+            conversations=options.max_conversations,
         )
         conversations = Conversations(model, reply_options(options, model), limits)
         conversations.warm_up()
@@ -48,14 +52,19 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
             say("There is no login: anyone who can reach this address can use the model.")
         say(f"Open http://{f'[{address}]' if ':' in address else address}:{port}/ in a browser. Ctrl-C stops it.")
         app = new_app(conversations, [options.host, *options.allowed_host])
-        settings: dict[str, Any] = {"log_level": "warning", "ws": "none", "timeout_graceful_shutdown": 1}
-        connections = CONNECTIONS_A_CONVERSATION * limits.conversations  # each may hold an upload
-        uvicorn.Server(uvicorn.Config(app, limit_concurrency=connections, **settings)).run([listener])
+        config = uvicorn.Config(
+            app,
+            limit_concurrency=CONNECTIONS_A_CONVERSATION * limits.conversations,  # each may hold an upload
+            log_level="warning",
+            ws="none",
+            timeout_graceful_shutdown=1,
+        )
+        uvicorn.Server(config).run([listener])
     return {}
 
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, TypeError, UnicodeError) as error:
         raise VoicegraftError(f"Cannot listen on --host {host} --port {port}: {error}.") from error

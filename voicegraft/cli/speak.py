@@ -4,17 +4,20 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from voicegraft.audio import read_audio
-from voicegraft.cli.options import add_reply_arguments, reply_options, speaking_model
+from voicegraft.audio import is_signed_wav, read_audio
+from voicegraft.cli.options import add_reply_arguments, reply_options, speaking_model, valid_text
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.files import require_replaceable
+
+SIGNATURE = "voicegraft speak"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_reply_arguments(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--audio", type=Path, metavar="FILE", help="what the user says")
-    prompt.add_argument("--text", help="what the user types")
+    prompt.add_argument("--text", type=valid_text, help="what the user types")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.wav", help="where the reply goes")
 
 
@@ -30,13 +33,15 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     else:
         raise VoicegraftError("--text is empty.")
     model = speaking_model(options)
+    conversation = model.conversation(reply_options(options, model))
+    require_replaceable(options.out, lambda path: is_signed_wav(path, SIGNATURE), "a reply that `speak` wrote")
     try:
-        reply = model.conversation(reply_options(options, model)).reply(user)
+        reply = conversation.reply(user)
     except UnusableSample as error:
         raise VoicegraftError(f"Cannot reply to this {'--audio' if options.audio else '--text'}: {error}.") from error
     result = {"text": reply.text, "parts": dict(reply.parts), "stop_reason": reply.stop_reason}
     if not reply.spoken:
         return result | {"audio_seconds": 0.0, "out": None}
     audio = model.audio(reply)
-    audio.save_wav(options.out)
+    audio.save_wav(options.out, signature=SIGNATURE)
     return result | {"audio_seconds": audio.seconds, "out": str(options.out)}

@@ -12,15 +12,19 @@ from voicegraft.cli.options import (
     add_device_argument,
     add_input_arguments,
     input_records,
+    launched_placement,
     positive_integer,
+    valid_text,
 )
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.corpus.records import BadField
-from voicegraft.corpus.synthesis import Synthesizer
+from voicegraft.corpus.synthesis import Synthesis
 from voicegraft.corpus.tts import TextToSpeech
-from voicegraft.errors import UnusableSample
+from voicegraft.corpus.voicing import Voicer
+from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.evaluation.judge import DEFAULT_JUDGE, load_judge
 from voicegraft.evaluation.measures import word_errors
+from voicegraft.names import language_code
 
 ENGINES = {"piper": "voicegraft.corpus.tts.PiperTextToSpeech"}
 DECISIVE = ("engine", "voice", "user_voices", "max_wer", "judge", "language", "backbone", "system", "max_reply_tokens")
@@ -48,22 +52,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--judge", default=DEFAULT_JUDGE, help="a Whisper or CTC model (default: %(default)s)")
     parser.add_argument("--language", default="en", help="of the speech (default: %(default)s)")
     parser.add_argument("--backbone", help="writes the missing replies: a hub name, a folder, or CLASS_PATH:ARGUMENTS")
-    parser.add_argument("--system", help="an instruction for --backbone, such as to answer briefly; it is not saved")
+    parser.add_argument(
+        "--system", type=valid_text, help="an instruction for --backbone, such as to answer briefly; it is not saved"
+    )
     parser.add_argument("--max_reply_tokens", type=positive_integer, default=256, help="longer replies are dropped")
     add_device_argument(parser)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    synthesizer = Synthesizer(
-        TextToSpeech.from_option(options.engine, "--engine", ENGINES),
-        options.voice,
-        options.user_voices,
-        options.out,
-        repr([getattr(options, name) for name in DECISIVE]),
-        _vetting(options) if math.isfinite(options.max_wer) else None,
-        _reply_writer(options) if options.backbone else None,
+    if not options.max_wer >= 0:
+        raise VoicegraftError(f"--max_wer must be at least 0, or inf to keep every dialogue, not {options.max_wer}.")
+    options.language = language_code(options.language, "--language")
+    share, options.device = launched_placement(options.device)
+    voicer = Voicer(
+        engine=TextToSpeech.from_option(options.engine, "--engine", ENGINES),
+        reply_voice=options.voice,
+        user_voices=options.user_voices,
+        vet=_vetting(options) if math.isfinite(options.max_wer) else None,
+        write_reply=_reply_writer(options) if options.backbone else None,
     )
-    return asdict(synthesizer.run(input_records(options, needs_replies=not options.backbone)))
+    job = Synthesis(
+        records=lambda: input_records(options, needs_replies=not options.backbone),
+        voicer=voicer,
+        out=options.out,
+        settings=repr([getattr(options, name) for name in DECISIVE]),
+        share=share,
+    )
+    return asdict(job.run())
 
 
 def _vetting(options: argparse.Namespace) -> Callable[[str, Audio], None]:

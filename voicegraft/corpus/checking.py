@@ -17,13 +17,15 @@ EDGES = {
     "user_seconds": SECONDS_EDGES,
     "reply_seconds": SECONDS_EDGES,
     "reply_characters": (20, 50, 100, 200, 500, 1000),
+    "exchanges": (2, 3, 5, 10),
 }
-EDGES["exchanges"] = (2, 3, 5, 10)
 PROBLEMS_LISTED = 1000
 
 
 @dataclass
 class Findings:
+    """What `check` has found so far: totals, histograms, damage, and what a recipe would drop."""
+
     dialogues: int = 0
     audio_seconds: float = 0.0
     problems: list[str] = field(default_factory=list)

@@ -31,6 +31,8 @@ class Clip:
 
 @dataclass(frozen=True)
 class Turn:
+    """What one side says or writes before the other takes over."""
+
     role: Role
     content: str | None = None  # text that the model reads or writes
     transcript: str | None = None  # what `clip` says
@@ -41,7 +43,7 @@ class Turn:
 
     @property
     def as_text(self) -> str | None:
-        """The turn for a model that cannot hear."""
+        """The turn's words, for a model that cannot hear."""
         return "\n".join(part for part in (self.content, self.transcript) if part) or None
 
 

@@ -5,195 +5,262 @@ shard leaves a receipt with that digest. Whichever process finds all the receipt
 """
 
 import hashlib
-import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from voicegraft.audio import AudioFormat
 from voicegraft.console import progress, say
+from voicegraft.corpus.receipts import PreparedFolder, Receipt, ShardKey
 from voicegraft.corpus.record_loading import RecordLoader
 from voicegraft.corpus.records import BadRow, Record
-from voicegraft.corpus.shard_format import CATALOGUE_NAME, ShardSummary, index_name
-from voicegraft.corpus.shard_writer import DEFAULT_SHARD_SIZE, ShardWriter, shard_name, write_catalogue
-from voicegraft.errors import VoicegraftError
-from voicegraft.files import PARTIAL_SUFFIX, atomic_write, require_empty_folder, write_json
-from voicegraft.seeding import seeded_random
+from voicegraft.corpus.shard_format import CATALOGUE_NAME, Catalogue, ShardSummary
+from voicegraft.corpus.shard_writer import DEFAULT_SHARD_SIZE, ShardWriter, write_catalogue
+from voicegraft.corpus.sharing import JobLock, Share
+from voicegraft.corpus.splitting import SPLITS, HeldOut, assign_splits
+from voicegraft.corpus.stamps import Stamps, first_changed, first_newer, stamp
+from voicegraft.errors import VoicegraftError, require_range
+from voicegraft.files import remove_partials, write_lines
 from voicegraft.speech_codecs import Codec
 
-SKIPPED_NAME, RECEIPTS = "skipped.txt", ".receipts"
-ROWS_SHOWN, EARLY_VERDICT_ROWS = 10, 200
+ROWS_SHOWN = 10
+EARLY_VERDICT_ROWS = 200
+INPUT_CHANGED = "The input changed while it was being read. Run the command again."
 
 
-class ShardKey(NamedTuple):
-    split: str  # empty if nothing is held out
-    number: int
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PrepareReport:
+    """What the folder holds when a process of `prepare` ends."""
+
     dialogues: int
     skipped: int
     audio_seconds: float
     finished: bool  # False while other processes are still at work
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Preparation:
+    """One process of a `prepare` job. `records` must give the same rows each time that it is called."""
+
     records: Callable[[], Iterable[Record | BadRow]]
     inputs: list[str]  # say whose job an unfinished folder is
     out: Path
     codec: Codec
+    instruction: str | None = None  # that `records` puts before each prompt
     audio_format: AudioFormat = "flac"
     shard_size: int = DEFAULT_SHARD_SIZE
     max_skipped: float = 0.05
-    val_fraction: float = 0.0
-    test_fraction: float = 0.0
-    rank: int = 0
-    ranks: int = 1
+    held_out: HeldOut = field(default_factory=HeldOut)
+    share: Share = field(default_factory=Share)
+
+    def __post_init__(self) -> None:
+        require_range("--max_skipped", self.max_skipped, most=1)
+        self._folder = PreparedFolder(self.out)
+        self._splits: bytearray | None = None  # for each row, its place in SPLITS
+        self._digests: dict[ShardKey, str] = {}
+        self._sizes: Counter[ShardKey] = Counter()
+        self._newer_files: dict[ShardKey, Path | None] = {}  # for each receipt that has no stamps
+        self._rows_shown = 0
 
     def run(self) -> PrepareReport:
-        if min(self.val_fraction, self.test_fraction) < 0 or not self.val_fraction + self.test_fraction < 1:
-            raise VoicegraftError("--val_fraction and --test_fraction must be 0 or more, and together below 1.")
-        if not (self.out / RECEIPTS).is_dir():
-            require_empty_folder(self.out)
-        self._shown = 0
-        self._digests, self._sizes = self._plan()
-        self._claim_folder()
-        own = list(self._digests)[self.rank :: self.ranks]
-        if todo := {key for key in own if not self._receipt(key)}:
-            if len(todo) < len(own):
-                say(f"Continuing: {len(own) - len(todo)} of {len(own)} shards are already done.")
-            self._write(todo)
-        return self._finish()
+        self._folder.require_own_or_empty()
+        self._plan()
+        if self._is_published():
+            report = self._report(self._digests)
+            self._require_few_bad(report.skipped, self._sizes.total())
+            return report
+        job = repr(self._digests)
+        with JobLock(self._folder.lock_path, job=job, share=self.share, guarded=self.out) as lock:
+            with lock.exclusive():
+                if not self._is_published():  # another job may have ended since the look above
+                    self._folder.claim(self.inputs)
+                    self._folder.discard_skipped_list()
+            own = self._own_keys()
+            if todo := {key for key in own if not self._is_done(key)}:
+                if len(todo) < len(own):
+                    say(f"Continuing: {len(own) - len(todo)} of {len(own)} shards are already done.")
+                self._write(todo)
+            with lock.exclusive():
+                return self._finish()
 
-    def _dealt(self) -> Iterator[tuple[ShardKey, Record | BadRow]]:
+    def _own_keys(self) -> list[ShardKey]:
+        return [key for number, key in enumerate(self._digests) if self.share.owns(number)]
+
+    def _deal(self) -> Iterator[tuple[ShardKey, Record | BadRow]]:
         counts: Counter[str] = Counter()
-        for record in self.records():
-            split = "train" if self.val_fraction or self.test_fraction else ""
-            if split and isinstance(record, Record):  # by id, so that a sample keeps its split as the corpus grows
-                draw = seeded_random("split", record.id).random()
-                split = "test" if draw < self.test_fraction else "val" if 1 - draw <= self.val_fraction else "train"
+        for row, record in enumerate(self.records()):
+            split = self._split_of(row, record)
             yield ShardKey(split, counts[split] // self.shard_size), record
             counts[split] += 1
 
-    def _plan(self) -> tuple[dict[ShardKey, str], Counter[ShardKey]]:
-        hashes: dict[ShardKey, Any] = {}
-        sizes: Counter[ShardKey] = Counter()
+    def _split_of(self, row: int, record: Record | BadRow) -> str:
+        if not self.held_out:
+            return ""
+        if isinstance(record, BadRow):
+            return "train"
+        if self._splits is None:
+            return self.held_out.split_of(record.id)
+        if row >= len(self._splits):
+            raise VoicegraftError(INPUT_CHANGED)
+        return SPLITS[self._splits[row]]
+
+    def _plan(self) -> None:
+        unstamped = {
+            key
+            for key in self._folder.receipted_keys()
+            if (receipt := self._folder.read_receipt(key)) and receipt.files is None
+        }
+        if self.held_out and unstamped and self._folder.catalogue_path("train").exists():
+            say(f"{self.out} was split by ids, so alike rows may be on both sides. A new folder is split by content.")
+        elif self.held_out:
+            self._splits = assign_splits(progress(self.records(), "Splitting"), self.held_out, self.instruction)
+        hashes: dict[ShardKey, Any] = defaultdict(hashlib.sha256)
         bad = 0
-        for key, record in progress(self._dealt(), "Reading"):
-            content = replace(record, origin="")
-            hashes.setdefault(key, hashlib.sha256()).update(repr(content).encode(errors="backslashreplace"))
-            sizes[key] += 1
+        for key, record in progress(self._deal(), "Reading"):
+            hashes[key].update(repr(replace(record, origin="")).encode(errors="backslashreplace"))
+            self._sizes[key] += 1
             if isinstance(record, BadRow):
                 bad += 1
                 self._show(record)
-        if not sizes:
+            elif key in unstamped and not self._newer_files.get(key):
+                self._newer_files[key] = first_newer(record.files, than=self._folder.receipt_path(key))
+        if not self._sizes:
             raise VoicegraftError(f"{', '.join(self.inputs)} holds no rows.")
-        self._judge(bad, sizes.total())
+        self._require_few_bad(bad, self._sizes.total())
         settings = repr((self.codec.identity.revision, self.codec.identity.vocabulary, self.audio_format)).encode()
-        return {key: hashlib.sha256(settings + each.digest()).hexdigest() for key, each in hashes.items()}, sizes
+        self._digests = {key: hashlib.sha256(settings + rows.digest()).hexdigest() for key, rows in hashes.items()}
 
-    def _claim_folder(self) -> None:
-        owner = self.out / RECEIPTS / "inputs.json"
-        if finished := [*self.out.glob(CATALOGUE_NAME), *self.out.glob(f"*/{CATALOGUE_NAME}")]:
-            receipts = list((self.out / RECEIPTS).glob("*-*.json"))
-            ours = len(receipts) == len(self._digests) and all(map(self._receipt, self._digests))
-        else:
-            ours = not any(self.out.rglob("*.tar")) or (
-                owner.exists() and json.loads(owner.read_bytes()) == self.inputs
-            )
-        if not ours:
-            state = "other data, or data made with other options" if finished else "an unfinished job for other input"
-            raise VoicegraftError(f"{self.out} already holds {state}. Give --out a new or empty folder.")
-        write_json(owner, self.inputs)
+    def _changed_file(self, key: ShardKey, receipt: Receipt) -> Path | None:
+        return self._newer_files.get(key) if receipt.files is None else first_changed(receipt.files)
 
-    def _receipt_path(self, key: ShardKey) -> Path:
-        return self.out / RECEIPTS / f"{key.split or 'all'}-{key.number:06d}.json"
+    def _is_done(self, key: ShardKey, *, check_files: bool = True) -> bool:
+        receipt = self._folder.read_receipt(key)
+        if not receipt or receipt.digest != self._digests[key] or not self._folder.is_whole(key, receipt):
+            return False
+        return not (check_files and self._changed_file(key, receipt))
 
-    def _receipt(self, key: ShardKey) -> dict[str, Any] | None:
-        try:
-            receipt = json.loads(self._receipt_path(key).read_bytes())
-            summary = receipt["summary"]
-            whole = not summary or (self.out / key.split / summary["name"]).stat().st_size == summary["size"]
-        except (OSError, ValueError):
-            return None
-        return receipt if whole and receipt["digest"] == self._digests[key] else None
+    def _is_published(self) -> bool:
+        """Whether nothing is left to do. A folder with a catalogue may be in use, so other data there is refused."""
+        folder = self._folder
+        splits = {"", *(key.split for key in [*self._digests, *folder.receipted_keys()])}
+        published = {split for split in splits if folder.catalogue_path(split).exists()}
+        if not published:
+            return False
+        other_data = folder.refusal("other data, or data made with other options")
+        if set(folder.receipted_keys()) != set(self._digests):
+            raise other_data
+        is_whole = True
+        for key, digest in self._digests.items():
+            receipt = folder.read_receipt(key)
+            if not receipt or receipt.digest != digest:
+                raise other_data
+            if changed := self._changed_file(key, receipt):
+                raise folder.refusal(f"other data: {changed} has changed since its shards were made")
+            is_whole &= folder.is_whole(key, receipt)
+        summaries = self._summaries(self._digests)
+        for split in published:
+            path = folder.catalogue_path(split)
+            if list(Catalogue.parse(path.read_bytes(), str(path)).shards) != summaries.get(split):
+                raise folder.refusal(f"other data: {path} lists other shards than this command makes")
+        return is_whole and published == summaries.keys()
 
     def _write(self, todo: set[ShardKey]) -> None:
         total = sum(self._sizes[key] for key in todo)
-        rows = ((key, record) for key, record in self._dealt() if key in todo)
-        with ExitStack() as open_writers:
-            jobs: dict[ShardKey, _ShardJob] = {}
+        rows = ((key, record) for key, record in self._deal() if key in todo)
+        with ExitStack() as open_shards:
+            shards: dict[ShardKey, _OpenShard] = {}
             bad = 0
+            seen = 0
             for seen, (key, record) in enumerate(progress(rows, "Preparing", total), start=1):
-                if key not in jobs:
-                    jobs[key] = open_writers.enter_context(_ShardJob(self, key))
-                if problem := jobs[key].add(record):
+                if key not in shards:
+                    shards[key] = open_shards.enter_context(self._open_shard(key))
+                if problem := shards[key].add(record):
                     bad += 1
                     if problem is not record:
                         self._show(problem)
-                    if bad == seen == EARLY_VERDICT_ROWS and key.number < self.ranks:  # as with a wrong --root
-                        self._judge(bad, seen)
-                if jobs[key].rows == self._sizes[key]:
-                    receipt = jobs.pop(key).finish()
-                    write_json(self._receipt_path(key), {"digest": self._digests[key], **receipt})
-            if jobs:
-                raise VoicegraftError("The input changed while it was being read. Run the command again.")
+                    if bad == seen == EARLY_VERDICT_ROWS and key.number < self.share.world_size:  # a wrong --root
+                        self._require_few_bad(bad, seen)
+                if shards[key].rows == self._sizes[key]:
+                    self._folder.write_receipt(key, shards.pop(key).finish(self._digests[key]))
+            if shards or seen != total:
+                raise VoicegraftError(INPUT_CHANGED)
+
+    def _open_shard(self, key: ShardKey) -> "_OpenShard":
+        receipt = self._folder.read_receipt(key)
+        if receipt and self._folder.is_whole(key, receipt):  # if not, its receipt still vouches for the catalogue
+            self._folder.discard(key)
+        for path in (self._folder.shard_path(key), self._folder.index_path(key), self._folder.receipt_path(key)):
+            remove_partials(path.parent, path.name)
+        return _OpenShard(self.out / key.split, key.number, self.codec, self.audio_format)
+
+    def _receipts(self, keys: Iterable[ShardKey]) -> Iterator[tuple[ShardKey, Receipt]]:
+        return ((key, receipt) for key in keys if (receipt := self._folder.read_receipt(key)))
+
+    def _summaries(self, keys: Iterable[ShardKey]) -> dict[str, list[ShardSummary]]:
+        """Returns the shards of each split that has any."""
+        summaries: dict[str, list[ShardSummary]] = {}
+        for key, receipt in self._receipts(keys):
+            if receipt.summary:
+                summaries.setdefault(key.split, []).append(receipt.summary)
+        return summaries
+
+    def _report(self, done: Iterable[ShardKey]) -> PrepareReport:
+        keys = list(done)
+        shards = [shard for split in self._summaries(keys).values() for shard in split]
+        return PrepareReport(
+            dialogues=sum(shard.dialogues for shard in shards),
+            skipped=sum(len(receipt.skipped) for _, receipt in self._receipts(keys)),
+            audio_seconds=round(sum(shard.audio_seconds for shard in shards), 3),
+            finished=len(keys) == len(self._digests),
+        )
 
     def _finish(self) -> PrepareReport:
-        summaries: dict[str, list[ShardSummary]] = {key.split: [] for key in self._digests}
-        skipped: dict[ShardKey, int] = {}
-        for key in self._digests:
-            if receipt := self._receipt(key):
-                summaries[key.split] += [ShardSummary(**receipt["summary"])] if receipt["summary"] else []
-                skipped[key] = len(receipt["skipped"])
-        shards = [shard for part in summaries.values() for shard in part]
-        seconds, finished = round(sum(shard.audio_seconds for shard in shards), 3), len(skipped) == len(self._digests)
-        report = PrepareReport(sum(shard.dialogues for shard in shards), sum(skipped.values()), seconds, finished)
-        if not finished:
+        done = [key for key in self._digests if self._is_done(key, check_files=False)]
+        if len(done) == len(self._digests):  # a look at every recording is slow, so it waits for the last shard
+            done = list(filter(self._is_done, done))
+        report = self._report(done)
+        if not report.finished:
+            if not set(done).issuperset(self._own_keys()):
+                raise VoicegraftError(INPUT_CHANGED)
             return report
-        (self.out / SKIPPED_NAME).unlink(missing_ok=True)
-        if spoilt := [key for key, count in skipped.items() if count]:
-            with (
-                atomic_write(self.out / SKIPPED_NAME) as partial,
-                partial.open("w", encoding="utf-8", errors="replace") as file,
-            ):
-                file.writelines(f"{row}\n" for key in spoilt for row in (self._receipt(key) or {}).get("skipped", ()))
-            say(f"The {report.skipped} skipped rows are listed in {self.out / SKIPPED_NAME}.")
+        if report.skipped:
+            rows = (row for _, receipt in self._receipts(done) for row in receipt.skipped)
+            write_lines(self._folder.skipped_path, rows, overwrite=False)
+            say(f"The {report.skipped} skipped rows are listed in {self._folder.skipped_path}.")
         try:
-            self._judge(report.skipped, self._sizes.total())
+            self._require_few_bad(report.skipped, self._sizes.total())
         except VoicegraftError:
-            for key in spoilt:  # so that these rows are tried again once their files are mended
-                self._receipt_path(key).unlink(missing_ok=True)
+            for key, receipt in self._receipts(done):
+                if receipt.skipped:  # so that its rows are tried again, even if the cause was a passing one
+                    self._folder.write_receipt(key, replace(receipt, digest=""))
             raise
-        self._publish(summaries)
+        self._publish()
         return report
 
-    def _publish(self, summaries: dict[str, list[ShardSummary]]) -> None:
+    def _publish(self) -> None:
         """Drops what an earlier try with other rows left behind, and writes the catalogues."""
-        kept = {self.out / split / shard.name for split, shards in summaries.items() for shard in shards}
-        for stale in set(self.out.rglob("shard-*.tar")) - kept:
-            stale.unlink(missing_ok=True)
-            stale.with_name(index_name(stale.name)).unlink(missing_ok=True)
-        for stale in set((self.out / RECEIPTS).glob("*-*.json")) - set(map(self._receipt_path, self._digests)):
-            stale.unlink(missing_ok=True)
+        for key in set(self._folder.receipted_keys()) - set(self._digests):
+            self._folder.discard(key)
+        summaries = self._summaries(self._digests)
         for split, shards in summaries.items():
-            if shards:
+            for pattern in ("shard-[0-9]*.tar", "shard-[0-9]*.index", CATALOGUE_NAME):
+                remove_partials(self.out / split, pattern)
+            if not self._folder.catalogue_path(split).exists():
                 write_catalogue(self.out / split, self.codec.identity, shards)
-        for split, fraction in (("val", self.val_fraction), ("test", self.test_fraction)):
-            if fraction and not summaries.get(split):
+        for split, fraction in (("val", self.held_out.val), ("test", self.held_out.test)):
+            if fraction and split not in summaries:
                 say(f"No row fell into the {split} split. Raise --{split}_fraction for so small a corpus.")
+        self._is_published()  # refuses a rebuilt shard that differs from the one in the catalogue
 
     def _show(self, row: BadRow) -> None:
-        self._shown += 1
-        if self._shown <= ROWS_SHOWN:
+        self._rows_shown += 1
+        if self._rows_shown <= ROWS_SHOWN:
             say(f"Bad row: {row}")
 
-    def _judge(self, bad: int, rows: int) -> None:
+    def _require_few_bad(self, bad: int, rows: int) -> None:
         if bad > self.max_skipped * rows or bad == rows:
             raise VoicegraftError(
                 f"{bad} of {rows} rows are bad. Fix them, check --root, or raise --max_skipped from "
@@ -201,19 +268,24 @@ class Preparation:
             )
 
 
-class _ShardJob(ExitStack):
-    def __init__(self, job: Preparation, key: ShardKey) -> None:
+class _OpenShard(ExitStack):
+    """A shard that is taking its rows. If all of them are bad, no file is made."""
+
+    def __init__(self, folder: Path, number: int, codec: Codec, audio_format: AudioFormat) -> None:
         super().__init__()
-        self._folder, self._number, self._codec = job.out / key.split, key.number, job.codec
-        self._loader = RecordLoader(job.codec, job.audio_format)
+        self.rows = 0
+        self._folder = folder
+        self._number = number
+        self._codec = codec
+        self._loader = RecordLoader(codec, audio_format)
         self._writer: ShardWriter | None = None
         self._skipped: list[str] = []
-        self.rows = 0
-        for leftover in self._folder.glob(f"{Path(shard_name(key.number)).stem}.*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+        self._stamps: Stamps = {}
 
     def add(self, record: Record | BadRow) -> BadRow | None:
         self.rows += 1
+        if isinstance(record, Record):
+            self._stamps |= {str(path): stamp(path) for path in record.files if str(path) not in self._stamps}
         problem = record if isinstance(record, BadRow) else self._loader.add(record)
         if problem:
             self._skipped.append(str(problem))
@@ -223,14 +295,14 @@ class _ShardJob(ExitStack):
 
     def _flush(self) -> None:
         for dialogue in self._loader.flush():
-            self._writer = self._writer or self.enter_context(
-                ShardWriter(self._folder, self._number, self._codec.identity)
-            )
+            if self._writer is None:
+                self._writer = self.enter_context(ShardWriter(self._folder, self._number, self._codec.identity))
             self._writer.add(dialogue)
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self, digest: str) -> Receipt:
         self._flush()
-        receipt = {"summary": self._writer and asdict(self._writer.finish()), "skipped": self._skipped}
-        del self._loader, self._writer
+        summary = self._writer.finish() if self._writer else None
+        receipt = Receipt(digest=digest, summary=summary, skipped=self._skipped, files=self._stamps)
+        del self._loader, self._writer, self._stamps, self._skipped  # the job's stack keeps this object to its end
         self.close()
         return receipt

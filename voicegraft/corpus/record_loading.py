@@ -1,32 +1,34 @@
-"""Records to dialogues: read the audio, and encode the replies in batches."""
+"""Turning records into dialogues: their audio is read, and their replies are encoded in batches."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from voicegraft.audio import Audio, AudioFormat
+from voicegraft.corpus.batch_cache import BatchCache
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.corpus.records import Answer, BadField, BadRow, Message, Record
 from voicegraft.names import keyword
 from voicegraft.speech_codecs import Codec, CodecIdentity
 
-PENDING_SECONDS, PENDING_RECORDS = 600, 64
-REMEMBERED_REPLIES = 256  # many rows may share one recording
+PENDING_SECONDS = 600
+PENDING_RECORDS = 64
 
 
 class RecordLoader:
     """Takes records one at a time and gives their dialogues back in order, some at a time."""
 
     def __init__(self, codec: Codec, audio_format: AudioFormat) -> None:
-        self._codec, self._audio_format = codec, audio_format
+        self._codec = codec
+        self._audio_format = audio_format
         self._pending: list[tuple[Record, list[Turn]]] = []
-        self._waiting: dict[str, Audio] = {}
-        self._encoded: OrderedDict[str, Tensor] = OrderedDict()
+        self._waiting: dict[str, Audio] = {}  # replies that are read but not yet encoded
+        self._encoded = BatchCache(self._encode)  # many rows may share one recording
 
     def add(self, record: Record) -> BadRow | None:
         try:
@@ -41,19 +43,21 @@ class RecordLoader:
         return len(self._pending) >= PENDING_RECORDS or seconds >= PENDING_SECONDS
 
     def flush(self) -> Iterator[Dialogue]:
-        self._encoded.update(zip(self._waiting, self._codec.encode_many(list(self._waiting.values())), strict=True))
+        messages = (message for record, _ in self._pending for message in record.messages)
+        tokens = self._encoded.fetch(filter(None, map(_reply_key, messages)))
         for record, turns in self._pending:
             keys = map(_reply_key, record.messages)
-            spoken = (
-                replace(turn, tokens=self._encoded[key]) if key else turn for turn, key in zip(turns, keys, strict=True)
-            )
+            spoken = (replace(turn, tokens=tokens[key]) if key else turn for turn, key in zip(turns, keys, strict=True))
             yield Dialogue(record.id, tuple(spoken))
-        self._pending, self._waiting = [], {}
-        while len(self._encoded) > REMEMBERED_REPLIES:
-            self._encoded.popitem(last=False)
+        self._pending = []
+        self._waiting = {}
+
+    def _encode(self, keys: list[str]) -> list[Tensor]:
+        return self._codec.encode_many([self._waiting[key] for key in keys])
 
     def _turn(self, message: Message) -> Turn:
-        clip = tokens = None
+        clip = None
+        tokens = None
         if message.tokens is not None:
             tokens = _ready_tokens(message.tokens, self._codec.identity)
         elif message.audio and (key := _reply_key(message)):
@@ -63,12 +67,12 @@ class RecordLoader:
             clip = Clip.from_audio(message.audio.read(), self._audio_format)
         return Turn(
             message.role,
-            message.content,
-            message.transcript,
-            clip,
-            tokens,
-            message.speaker and keyword(message.speaker),
-            message.answers if isinstance(message, Answer) else (),
+            content=message.content,
+            transcript=message.transcript,
+            clip=clip,
+            tokens=tokens,
+            speaker=message.speaker and keyword(message.speaker),
+            answers=message.answers if isinstance(message, Answer) else (),
         )
 
 
@@ -79,12 +83,12 @@ def _reply_key(message: Message) -> str | None:
 def _ready_tokens(source: list[int] | Path, codec: CodecIdentity) -> Tensor:
     try:
         values = np.load(source, allow_pickle=False) if isinstance(source, Path) else np.array(source)
-    except (OSError, ValueError, EOFError, OverflowError) as error:
+    except (OSError, ValueError, EOFError, OverflowError, MemoryError, BadZipFile) as error:
         raise BadField("tokens", f"not an array of integers ({error})") from error
     if not isinstance(values, np.ndarray) or values.dtype.kind not in "iu" or values.size not in values.shape:
         raise BadField("tokens", "expected one flat list of integers")
     tokens = torch.from_numpy(values.astype(np.int64).ravel())
-    due = torch.arange(len(tokens)) % codec.codebooks
-    if not len(tokens) or len(tokens) % codec.codebooks or (tokens // codec.codebook_size != due).any():
+    codebook = torch.arange(len(tokens)) % codec.codebooks
+    if not len(tokens) or len(tokens) % codec.codebooks or (tokens // codec.codebook_size != codebook).any():
         raise BadField("tokens", f"not whole frames of {codec}, with codebook i offset by i x {codec.codebook_size}")
     return tokens

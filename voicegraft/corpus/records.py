@@ -1,5 +1,6 @@
 """A dialogue as users' files describe it: text, and references to audio that is not read yet."""
 
+import dataclasses
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,12 +14,16 @@ Task = Literal["tts", "asr", "echo"]
 
 
 class BadField(Exception):
+    """One field makes its row unusable. The row is skipped and counted."""
+
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"field {field!r}: {problem}")
 
 
 @dataclass(frozen=True)
 class AudioSource:
+    """Where a turn's audio is: a whole recording, or a stretch or channel of one."""
+
     content: Path | bytes  # a file, or the bytes of one
     start: float = 0.0
     duration: float | None = None
@@ -39,13 +44,21 @@ class AudioSource:
         try:
             if self.start < 0 or (self.duration is not None and self.duration <= 0):
                 raise VoicegraftError(f"it cannot start at {self.start} s and last {self.duration} s")
-            return read_audio(self.content, self.start, self.duration, self.channel, self.may_be_shorter)
+            return read_audio(
+                self.content,
+                start=self.start,
+                duration=self.duration,
+                channel=self.channel,
+                may_be_shorter=self.may_be_shorter,
+            )
         except VoicegraftError as error:
             raise BadField(self.field, str(error)) from error
 
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a `Record`."""
+
     role: Role
     content: str | None = None
     transcript: str | None = None
@@ -56,19 +69,30 @@ class Message:
 
 @dataclass(frozen=True)
 class Answer(Message):
-    """A reply in a test set."""
+    """A reply in a test set, with the short answers that count as correct."""
 
     answers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Record:
+    """One dialogue as an importer read it."""
+
     id: str
     messages: tuple[Message, ...]
     origin: str = ""  # file and row
+    # Rows of one group, such as the rounds of a dialogue, stay in one split. Receipts digest a record's repr.
+    group: str | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def files(self) -> list[Path]:
+        """The recordings and token files that it names."""
+        contents = (message.audio.content for message in self.messages if message.audio)
+        recordings = [content.absolute() for content in contents if isinstance(content, Path)]
+        return recordings + [message.tokens for message in self.messages if isinstance(message.tokens, Path)]
 
     def with_empty_replies(self) -> "Record":
-        """A reply with no text after each user turn that has none."""
+        """Returns it with an empty reply after each user turn that has none."""
         messages = []
         for message, following in zip(self.messages, [*self.messages[1:], None], strict=False):
             messages.append(message)
@@ -77,7 +101,7 @@ class Record:
         return replace(self, messages=tuple(messages))
 
     def with_instruction(self, instruction: str) -> "Record":
-        """Before the text of each user turn."""
+        """Returns it with the instruction before the text of each user turn."""
         messages = (
             replace(each, content="\n".join(filter(None, [instruction, each.content]))) if each.role == "user" else each
             for each in self.messages
@@ -104,15 +128,21 @@ class Record:
 
 @dataclass(frozen=True)
 class BadRow:
+    """A row that is skipped, with where it is and why."""
+
     origin: str
     problem: str
+
+    @property
+    def files(self) -> list[Path]:
+        return []
 
     def __str__(self) -> str:
         return f"{self.origin}: {self.problem}"
 
 
 def utterance(task: Task | None, text: str, audio: AudioSource, speaker: str | None = None) -> tuple[Message, ...]:
-    """One recorded sentence as a dialogue."""
+    """Returns the two turns that `task` makes of one recorded sentence."""
     if task is None:
         raise VoicegraftError(
             "A corpus of lone utterances needs --task: tts (text in, speech out), asr (speech in, text out) "

@@ -28,8 +28,10 @@ class DamagedSample(VoicegraftError):
     """A sample whose bytes are not those that were written."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ShardSummary:
+    """What the catalogue says of one shard."""
+
     name: str
     dialogues: int
     size: int  # bytes of the tar
@@ -45,6 +47,8 @@ class ShardSummary:
 
 @dataclass(frozen=True)
 class Catalogue:
+    """The contents of `dataset.json`: a folder's codec and its shards."""
+
     codec: CodecIdentity
     shards: tuple[ShardSummary, ...]
 
@@ -57,7 +61,7 @@ class Catalogue:
             fields = json.loads(data)
             require_format(fields["format_version"], SHARD_FORMAT_VERSION, where)
             return cls(CodecIdentity(**fields["codec"]), tuple(ShardSummary(**shard) for shard in fields["shards"]))
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise VoicegraftError(f"{where} was not written by `voicegraft prepare`, or is damaged.") from error
 
 
@@ -66,8 +70,9 @@ def index_name(shard_name: str) -> str:
 
 
 def encode_sample(dialogue: Dialogue) -> dict[str, bytes]:
-    """The tar members of one dialogue, by extension."""
-    members, messages = {}, []
+    """Returns the tar members of one dialogue, by extension."""
+    members = {}
+    messages = []
     for number, turn in enumerate(dialogue.turns):
         message: dict[str, Any] = {"role": turn.role}
         message |= {name: getattr(turn, name) for name in TEXT_FIELDS if getattr(turn, name) is not None}
@@ -87,14 +92,14 @@ def encode_sample(dialogue: Dialogue) -> dict[str, bytes]:
 
 
 def decode_sample(data: bytes, crc32: int) -> Dialogue:
-    """One dialogue from its byte range of a tar."""
+    """Reads one dialogue from its byte range of a tar."""
     if zlib.crc32(data) != crc32:
         raise DamagedSample(f"its checksum is wrong{_id_hint(data)}")
     try:
         members = _members(data)
         description = json.loads(members["json"])
         return Dialogue(description["id"], tuple(_turn(message, members) for message in description["messages"]))
-    except (ValueError, KeyError, tarfile.TarError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError, tarfile.TarError) as error:
         raise DamagedSample(f"it cannot be decoded: {error!r}") from error
 
 
@@ -106,19 +111,22 @@ def _members(data: bytes) -> dict[str, bytes]:
 def _id_hint(data: bytes) -> str:
     try:
         return f"; its id reads {json.loads(_members(data)['json'])['id']!r}"
-    except (ValueError, KeyError, TypeError, tarfile.TarError):
+    except (ValueError, KeyError, TypeError, RecursionError, tarfile.TarError):
         return ""
 
 
 @lru_cache(maxsize=8192)
 def _npy_dtype(header: bytes) -> np.dtype:
     """Parsing a header takes far longer than reading the tokens after it."""
-    np.lib.format.read_magic(file := io.BytesIO(header))
-    return np.lib.format.read_array_header_1_0(file)[2]
+    file = io.BytesIO(header)
+    np.lib.format.read_magic(file)
+    _shape, _fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+    return dtype
 
 
 def _turn(message: dict[str, Any], members: dict[str, bytes]) -> Turn:
-    clip = tokens = None
+    clip = None
+    tokens = None
     if name := message.get("audio"):
         clip = Clip(members[name], name.rpartition(".")[2], message["seconds"])
     if name := message.get("tokens"):

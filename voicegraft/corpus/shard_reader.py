@@ -5,11 +5,12 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
-from braceexpand import braceexpand
 
 from voicegraft.corpus.dialogue import Dialogue
+from voicegraft.corpus.patterns import expand_braces
 from voicegraft.corpus.shard_format import (
     CATALOGUE_NAME,
     INDEX_RECORD,
@@ -28,6 +29,8 @@ READ_BLOCK = 64
 
 @dataclass(frozen=True)
 class Shard:
+    """Where one shard is, and what its catalogue says of it."""
+
     folder: Folder
     summary: ShardSummary
     retries: int
@@ -39,6 +42,8 @@ class Shard:
 
 @dataclass(frozen=True)
 class StoredSample:
+    """One dialogue's bytes, not yet checked or decoded."""
+
     data: bytes
     crc32: int
     place: str
@@ -51,6 +56,8 @@ class StoredSample:
 
 
 class ShardReader:
+    """Reads the samples of one shard by their numbers."""
+
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self._tar = StoredFile(shard.address, shard.summary.size, shard.retries)
@@ -65,13 +72,13 @@ class ShardReader:
         return np.frombuffer(data, dtype=INDEX_RECORD)
 
     def read(self, first: int, stop: int) -> list[StoredSample]:
-        """Samples `first` to `stop`, in one sequential read."""
-        records = self._index[first:stop].tolist()
-        base = records[0][0]
-        data = self._tar.read(base, records[-1][0] + records[-1][1])
+        """Returns samples `first` to `stop`, from one sequential read."""
+        records = self._index[first:stop]
+        base = int(records["offset"][0])
+        data = self._tar.read(base, int(records["offset"][-1]) + int(records["size"][-1]))
         return [
             StoredSample(data[offset - base : offset - base + size], crc32, f"Sample {number} of {self.shard.address}")
-            for number, (offset, size, crc32) in enumerate(records, start=first)
+            for number, (offset, size, crc32) in enumerate(records.tolist(), start=first)
         ]
 
     def __iter__(self) -> Iterator[StoredSample]:
@@ -81,7 +88,7 @@ class ShardReader:
 
 @dataclass(frozen=True)
 class ShardSet:
-    """Shards that share a codec."""
+    """Shards that share a codec. Iterating over it gives their dialogues in order."""
 
     location: str
     codec: CodecIdentity
@@ -95,7 +102,7 @@ class ShardSet:
         catalogues: dict[Folder, dict[str, ShardSummary]] = {}
         shards: dict[str, Shard] = {}
         codec = None
-        for location in _expand(patterns):
+        for location in chain.from_iterable(map(expand_braces, patterns)):
             folder, name = Folder.split(location)
             if folder not in catalogues:
                 catalogue = _read_catalogue(folder, retries)
@@ -120,7 +127,7 @@ class ShardSet:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the contents and their order, wherever they are stored."""
+        """A hash of the contents and their order, wherever they are stored."""
         contents = [(shard.summary.dialogues, shard.summary.index_crc32) for shard in self.shards]
         return hashlib.sha256(repr(contents).encode()).hexdigest()[:16]
 
@@ -128,14 +135,6 @@ class ShardSet:
         for shard in self.shards:
             for sample in ShardReader(shard):
                 yield sample.decode()
-
-
-def _expand(patterns: list[str]) -> Iterator[str]:
-    for pattern in patterns:
-        try:
-            yield from braceexpand(pattern, escape=False)
-        except ValueError as error:
-            raise VoicegraftError(f"{pattern} has unbalanced braces.") from error
 
 
 def _read_catalogue(folder: Folder, retries: int) -> Catalogue:

@@ -31,7 +31,7 @@ class Folder:
 
     @classmethod
     def split(cls, location: str) -> tuple["Folder", str | None]:
-        """The folder of a location, and the shard that it names, if it names one."""
+        """Returns the folder of a location, and the shard that it names, if it names one."""
         if location.startswith(PACKAGED):
             location = str(PACKAGED_ROOT / location.removeprefix(PACKAGED))
         names = list(SHARD_NAME.finditer(location))
@@ -46,14 +46,16 @@ class Folder:
 
 
 class StoredFile:
-    """One file. A source that cannot seek is copied once to a nameless temporary file."""
+    """Reads ranges of one file. A source that cannot seek is copied once to a nameless temporary file."""
 
     def __init__(self, address: str, size: int | None = None, retries: int = 3) -> None:
-        self.address, self.size, self.retries = address, size, retries
+        self.address = address
+        self.size = size
+        self.retries = retries
         self._copy: IO[bytes] | None = None
 
     def read(self, start: int = 0, end: int | None = None) -> bytes:
-        """Exactly the bytes from `start` to `end`, which defaults to the end of the file."""
+        """Returns exactly the bytes from `start` to `end`, which defaults to the end of the file."""
         end = self.size if end is None else end
         return self._retry(lambda: self._read_once(start, end))
 
@@ -73,7 +75,9 @@ class StoredFile:
         if self._copy is None and self.address.startswith(PIPE):
             self._copy = self._run_pipe()
         if self._copy is None:
-            filesystem, path = fsspec.url_to_fs(self.address)
+            # fsspec would read a `::` in a folder's name as a chain of file systems.
+            is_path = "://" not in self.address and "::" in self.address
+            filesystem, path = (fsspec.filesystem("file"), self.address) if is_path else fsspec.url_to_fs(self.address)
             data = filesystem.cat_file(path) if end is None else filesystem.cat_file(path, start=start, end=end)
             if end is not None and len(data) > end - start:  # an HTTP server that ignores ranges sent it all
                 self._copy = tempfile.TemporaryFile()  # noqa: SIM115

@@ -1,146 +1,198 @@
-"""Adding missing speech to dialogues with a TTS engine, and missing replies with a model."""
+"""`synthesize`: row by row, so that a job can be killed, continued, and shared among processes.
+
+Each row is noted in a journal when it is done. Whichever process finds all the rows there writes the manifest.
+"""
 
 import hashlib
 import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
-from torch.nn.functional import pad
-
-from voicegraft.audio import Audio
+from voicegraft.audio import is_signed_wav
 from voicegraft.console import progress, say
-from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.corpus.journal import DROPPED_NAME, MANIFEST_NAME, Entry, Journal
 from voicegraft.corpus.records import AudioSource, BadField, BadRow, Message, Record
-from voicegraft.corpus.tts import TextToSpeech
+from voicegraft.corpus.sharing import LOCK_NAME, JobLock, Share
+from voicegraft.corpus.stamps import first_changed, first_newer, stamp
+from voicegraft.corpus.voicing import Voicer
 from voicegraft.errors import VoicegraftError
-from voicegraft.files import atomic_write, require_empty_folder
-from voicegraft.seeding import seeded_random
+from voicegraft.files import remove_partials, require_empty_folder, require_replaceable
 
-MANIFEST_NAME, DROPPED_NAME, JOURNAL_NAME = "manifest.jsonl", "dropped.txt", ".journal.jsonl"
-# Codecs garble speech that starts at the first sample or reaches full scale.
-LEAD_SECONDS, TAIL_SECONDS, PEAK = 0.16, 0.08, 0.5
+SIGNATURE = "voicegraft synthesize"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SynthesisReport:
+    """What the folder holds when a process of `synthesize` ends."""
+
     kept: int
     dropped: int
     manifest: str
+    finished: bool  # False while other processes are still at work
 
 
-@dataclass(frozen=True)
-class Synthesizer:
-    engine: TextToSpeech
-    reply_voice: str | None  # None leaves replies as text
-    user_voices: Sequence[str]  # and none leaves users' turns so
+@dataclass(frozen=True, kw_only=True)
+class _Survey:
+    """The state of a folder, compared with the input."""
+
+    job: str  # a digest of all the rows and the settings
+    done: bytearray  # for each row, whether nothing is left to do
+    unsigned_row: int | None  # the one at which release 0.1.0, which signed no audio, may have been killed
+
+
+@dataclass(kw_only=True)
+class Synthesis:
+    """One process of a `synthesize` job. `records` must give the same rows each time that it is called."""
+
+    records: Callable[[], Iterable[Record | BadRow]]
+    voicer: Voicer
     out: Path
     settings: str  # all that decides the result; a continued job must have the same
-    vet: Callable[[str, Audio], None] | None = None  # raises BadField for speech that does not say its text
-    write_reply: Callable[[list[Turn]], str] | None = None
+    share: Share = field(default_factory=Share)
 
-    def run(self, records: Iterable[Record | BadRow]) -> SynthesisReport:
-        """Each row is noted in a journal as it is done, so the same command continues a killed job."""
-        if not (self.out / JOURNAL_NAME).exists():
-            require_empty_folder(self.out)
-        done = self._journal(mend=True)
-        for number, record in enumerate(progress(records, "Synthesizing")):
-            described = repr((self.settings, replace(record, origin=""))).encode(errors="backslashreplace")
-            digest = hashlib.sha256(described).hexdigest()[:16]
-            if (entry := next(done, None)) is None:
-                outcome = record if isinstance(record, BadRow) else self._row(record, number)
-                self._note(
-                    {"digest": digest, **({"dropped": str(outcome)} if isinstance(outcome, BadRow) else outcome)}
-                )
-            elif entry["digest"] != digest:
-                self._refuse_folder()
-        if next(done, None):
-            self._refuse_folder()
-        return self._publish()
+    def __post_init__(self) -> None:
+        self._journal = Journal(self.out)
+        self._manifest = self.out / MANIFEST_NAME
 
-    def _refuse_folder(self) -> None:
-        raise VoicegraftError(f"{self.out} already holds speech for other input or options. Give --out a new folder.")
-
-    def _journal(self, mend: bool = False) -> Iterator[dict[str, Any]]:
-        if not (path := self.out / JOURNAL_NAME).exists():
-            return
-        with path.open("rb") as file:
-            for line in file:
-                if line.endswith(b"\n"):
-                    yield json.loads(line)
-                elif mend:  # a kill cut it short
-                    os.truncate(path, file.tell() - len(line))
-
-    def _note(self, entry: dict[str, Any] | None) -> None:
-        self.out.mkdir(parents=True, exist_ok=True)
-        with (self.out / JOURNAL_NAME).open("a", encoding="utf-8") as journal:
-            journal.write(json.dumps(entry) + "\n" if entry else "")
-        if entry and "dropped" in entry:
-            say(f"Dropped {entry['dropped']}")
-
-    def _publish(self) -> SynthesisReport:
-        rows = (entry for entry in self._journal() if "dropped" not in entry)
-        lines = (json.dumps({key: row[key] for key in ("id", "messages")}, ensure_ascii=False) for row in rows)
-        dropped = _write_lines(
-            self.out / DROPPED_NAME, (entry["dropped"] for entry in self._journal() if "dropped" in entry)
-        )
-        if not (kept := _write_lines(self.out / MANIFEST_NAME, lines)):
-            for name in (JOURNAL_NAME, MANIFEST_NAME, DROPPED_NAME):
-                (self.out / name).unlink(missing_ok=True)
-            raise VoicegraftError("No dialogue was kept. The reasons are above.")
-        return SynthesisReport(kept, dropped, str(self.out / MANIFEST_NAME))
-
-    def _row(self, record: Record, number: int) -> dict[str, Any] | BadRow:
-        user_voice = seeded_random("voice", record.id).choice(self.user_voices) if self.user_voices else None
-        messages: list[Message] = []
-        sounds: dict[int, Audio] = {}  # by turn: what must be saved beside the manifest
+    def run(self) -> SynthesisReport:
         try:
-            for turn, message in enumerate(record.messages):
-                if message.role == "assistant" and not message.content and self.write_reply:
-                    message = replace(message, content=self.write_reply(list(_as_turns(messages, sounds))))
-                if message.audio and not message.audio.whole_file:
-                    sounds[turn] = message.audio.read()
-                elif not message.audio and message.role == "user" and user_voice:
-                    sounds[turn] = self._say(message.transcript or message.content or "", user_voice, steady=False)
-                    message = message if message.transcript else Message("user", transcript=message.content)
-                elif not message.audio and message.role == "assistant" and message.tokens is None and self.reply_voice:
-                    sounds[turn] = self._say(message.content or "", self.reply_voice, steady=True)
-                    message = replace(message, speaker=Path(self.reply_voice).stem)
-                messages.append(message)
+            require_empty_folder(self.out, ignored=[LOCK_NAME])
+        except VoicegraftError:
+            if not self._journal.path.is_file():  # looked at second, since another rank may be starting just now
+                raise
+        survey = self._survey()
+        if all(survey.done) and self._journal.is_published:
+            return self._report_published()
+        with JobLock(self.out / LOCK_NAME, job=survey.job, share=self.share, guarded=self.out) as lock:
+            survey = self._survey()  # another job may have ended since the look above
+            with lock.exclusive():
+                self._journal.reopen()
+            todo = (
+                (row, record)
+                for row, record in enumerate(self.records())
+                if self.share.owns(row) and not any(survey.done[row : row + 1])
+            )
+            for row, record in progress(todo, "Synthesizing"):
+                entry = self._make(row, record, may_replace_unsigned=row == survey.unsigned_row)
+                with lock.exclusive():
+                    self._journal.append(entry)
+                if "dropped" in entry:
+                    say(f"Dropped {entry['dropped']}")
+            with lock.exclusive():
+                return self._finish(len(survey.done))
+
+    def _digest(self, record: Record | BadRow) -> str:
+        described = repr((self.settings, replace(record, origin=""))).encode(errors="backslashreplace")
+        return hashlib.sha256(described).hexdigest()[:16]
+
+    def _survey(self) -> _Survey:
+        job = hashlib.sha256()
+        done = bytearray()
+        unsigned_row = None
+        for row, (record, entry) in enumerate(
+            zip_longest(progress(self.records(), "Reading"), self._journal.entries())
+        ):
+            if record is None or (entry and entry["digest"] != self._digest(record)):
+                raise self._refusal("speech for other input or options")
+            job.update(self._digest(record).encode())
+            if entry and "files" not in entry:
+                unsigned_row = row + 1
+                if newer := first_newer(record.files, than=self._journal.path):
+                    raise self._refusal(f"speech for other input: {newer} has changed since it was made")
+            done.append(self._is_done(entry))
+        if unsigned_row and self._manifest.exists():
+            unsigned_row = None
+        return _Survey(job=job.hexdigest(), done=done, unsigned_row=unsigned_row)
+
+    def _is_done(self, entry: Entry | None) -> bool:
+        if entry is None:
+            return False
+        if changed := first_changed(entry.get("files", {})):
+            if not changed.exists():  # perhaps on a disk that is not mounted, which must not cost the speech
+                raise self._refusal(f"speech for other input: {changed} is gone")
+            return False
+        # Once there is a manifest, audio that is missing may have been weeded out on purpose.
+        return self._manifest.exists() or all(path.is_file() for path in self._own_audio(entry.get("messages", [])))
+
+    def _own_audio(self, messages: list[dict[str, object]]) -> Iterator[Path]:
+        names = (Path(str(message["audio"])) for message in messages if message.get("audio"))
+        return (self.out / name for name in names if not name.is_absolute())
+
+    def _refusal(self, contents: str) -> VoicegraftError:
+        return VoicegraftError(f"{self.out} already holds {contents}. Give --out a new folder.")
+
+    def _make(self, row: int, record: Record | BadRow, *, may_replace_unsigned: bool) -> Entry:
+        entry = Entry(digest=self._digest(record), row=row, files={str(path): stamp(path) for path in record.files})
+        if isinstance(record, BadRow):
+            entry["dropped"] = str(record)
+            return entry
+        try:
+            if missing := [name for name, found in entry["files"].items() if found is None]:
+                raise BadField("audio", f"{missing[0]} does not exist, or cannot be read")
+            voiced = self.voicer.complete(record)
         except BadField as error:
-            return BadRow(record.origin, str(error))
-        self._note(None)  # the journal marks the folder as ours before any audio is in it
-        written = [_fields(message) for message in messages]
-        for turn, audio in sounds.items():
-            written[turn]["audio"] = f"audio/{number // 1000:05d}/{number}-{turn}.wav"
-            audio.save_wav(self.out / written[turn]["audio"])
-        return {"id": record.id, "messages": written}
+            entry["dropped"] = str(BadRow(record.origin, str(error)))
+            return entry
+        entry["id"] = record.id
+        entry["messages"] = [_manifest_fields(each.message) for each in voiced]
+        for turn, each in enumerate(voiced):
+            if each.audio:
+                name = f"audio/{row // 1000:05d}/{row}-{turn}.wav"
+                path = self.out / name
+                if not may_replace_unsigned:
+                    require_replaceable(path, lambda file: is_signed_wav(file, SIGNATURE), "as `synthesize` wrote it")
+                each.audio.save_wav(path, signature=SIGNATURE)
+                entry["messages"][turn]["audio"] = name
+        return entry
 
-    def _say(self, text: str, voice: str, steady: bool) -> Audio:
-        audio = self.engine.say(text, voice, steady)
-        if not audio.samples.any():
-            raise BadField("content", f"the voice has nothing to say for {text!r}")
-        margins = (round(LEAD_SECONDS * audio.rate), round(TAIL_SECONDS * audio.rate))
-        audio = Audio(pad(audio.samples * PEAK / audio.samples.abs().max(), margins), audio.rate)
-        if self.vet:
-            self.vet(text, audio)
-        return audio
+    def _finish(self, rows: int) -> SynthesisReport:
+        kept = 0
+        dropped = 0
+        for entry in self._journal.entries():
+            if entry and self._is_done(entry):
+                kept += "dropped" not in entry
+                dropped += "dropped" in entry
+        if kept + dropped < rows:
+            return SynthesisReport(kept=kept, dropped=dropped, manifest=str(self._manifest), finished=False)
+        if not kept:
+            if not (self.out / "audio").exists():  # so that other options may be tried in this folder
+                self._journal.path.unlink(missing_ok=True)
+            raise VoicegraftError("No dialogue was kept. The reasons are above.")
+        remove_partials(self.out / "audio", "[0-9]*/[0-9]*-[0-9]*.wav")
+        self._journal.publish()
+        return self._report_published()
+
+    def _report_published(self) -> SynthesisReport:
+        """Counts the rows of the manifest as it stands, since people weed it by ear."""
+        kept = 0
+        with self._manifest.open("rb") as manifest:
+            for number, line in enumerate(manifest, start=1):
+                if line.strip():
+                    self._require_audio(line, f"{self._manifest}, line {number}")
+                    kept += 1
+        dropped = sum(1 for _ in self._journal.lines_of(DROPPED_NAME))
+        return SynthesisReport(kept=kept, dropped=dropped, manifest=str(self._manifest), finished=True)
+
+    def _require_audio(self, line: bytes, place: str) -> None:
+        try:
+            missing = [path for path in self._own_audio(json.loads(line)["messages"]) if not path.is_file()]
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise VoicegraftError(f"{place} is not a dialogue. Mend it, or delete the manifest.") from error
+        if missing:
+            raise VoicegraftError(
+                f"{place} names {missing[0]}, which is gone. Remove that line, or delete the manifest and run the "
+                "command again to have it spoken anew."
+            )
 
 
-def _as_turns(messages: list[Message], sounds: dict[int, Audio]) -> Iterator[Turn]:
-    for turn, message in enumerate(messages):
-        audio = message.role == "user" and (sounds.get(turn) or (message.audio and message.audio.read()))
-        yield Turn(message.role, message.content, message.transcript, Clip.from_audio(audio) if audio else None)
-
-
-def _fields(message: Message) -> dict[str, Any]:
-    values = {each.name: getattr(message, each.name) for each in fields(message)}
-    values = {name: value.whole_file if isinstance(value, AudioSource) else value for name, value in values.items()}
-    return {name: str(value.resolve()) if isinstance(value, Path) else value for name, value in values.items() if value}
-
-
-def _write_lines(path: Path, lines: Iterable[str]) -> int:
-    with atomic_write(path) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
-        return sum(bool(file.write(f"{line}\n")) for line in lines)
+def _manifest_fields(message: Message) -> dict[str, object]:
+    written: dict[str, object] = {}
+    for each in fields(message):
+        value = getattr(message, each.name)
+        if isinstance(value, AudioSource):
+            value = value.whole_file
+        if value:
+            written[each.name] = str(value.resolve()) if isinstance(value, Path) else value
+    return written

@@ -3,7 +3,6 @@
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +13,15 @@ from voicegraft.errors import VoicegraftError
 
 
 class TextToSpeech(Component, ABC):
+    """An engine that speaks a text in a named voice."""
+
     @abstractmethod
     def say(self, text: str, voice: str, steady: bool) -> Audio:
         """`steady` asks for the same sound each time, which makes a reply voice easier to learn."""
 
 
 class PiperTextToSpeech(TextToSpeech):
-    """A voice is a name in `rhasspy/piper-voices`, such as `en_US-ljspeech-medium`, or an `.onnx` file."""
+    """Speaks with Piper. A voice is an `.onnx` file or a name in `rhasspy/piper-voices`: `en_US-ljspeech-medium`."""
 
     def __init__(self) -> None:
         try:
@@ -28,7 +29,7 @@ class PiperTextToSpeech(TextToSpeech):
         except ImportError as error:
             raise VoicegraftError('Piper is an extra. Install it with: pip install ".[piper]"') from error
         self._piper = piper
-        self._voices: dict[str, Any] = {}
+        self._voices: dict[str, piper.PiperVoice] = {}
 
     def say(self, text: str, voice: str, steady: bool) -> Audio:
         if voice not in self._voices:

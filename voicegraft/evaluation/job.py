@@ -5,20 +5,24 @@ A scored batch leaves a file. Whichever process finds them all writes the result
 
 import hashlib
 import json
-import shutil
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
 
 from voicegraft.console import progress, say
 from voicegraft.corpus.shard_reader import ShardReader, ShardSet
+from voicegraft.corpus.sharing import JobLock, Share
 from voicegraft.errors import VoicegraftError
 from voicegraft.evaluation.judge import Judge
 from voicegraft.evaluation.measures import Match
+from voicegraft.evaluation.outputs import Outputs, Part, read_details, require_own_outputs
 from voicegraft.evaluation.replying import Answered, Case, Skipped, answer, time_first_reply
 from voicegraft.evaluation.report import write_report
 from voicegraft.evaluation.scoring import Scorer, TurnResult
@@ -27,12 +31,22 @@ from voicegraft.files import write_json
 from voicegraft.generation import ReplyOptions, SpeechModel
 from voicegraft.pretrained import weights_fingerprint
 
-Batch = tuple[ShardSet, int, range]  # shards, the number of their first dialogue, and the dialogues to take
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Dialogues of one source that are answered together."""
+
+    shards: ShardSet
+    offset: int  # how many dialogues the earlier sources give
+    dialogues: range
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Evaluation:
+    """One process of an `evaluate` job."""
+
     model: SpeechModel
+    weights_checksum: str  # of the weights as saved, since a model may repack its own out of sight
     options: ReplyOptions
     judge: Judge
     data: list[ShardSet]
@@ -40,18 +54,24 @@ class Evaluation:
     limit: int | None = None  # for each of `data`
     batch_size: int = 16
     timed: int = 8
-    rank: int = 0
-    ranks: int = 1
+    codec_setup: str | None = None  # how the user set up the codec's decoder, if they did
+    share: Share = field(default_factory=Share)
+
+    def __post_init__(self) -> None:
+        self._reader = lru_cache(maxsize=1)(ShardReader)  # a shard that comes through a pipe is copied only once
+        if self.settings["match"] not in get_args(Match):
+            raise VoicegraftError(f"The model's test_match, {self.settings['match']!r}, is unknown. Give --match.")
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        model, judge = self.model, self.judge
+        model = self.model
+        judge = self.judge
         return {
             "model": model.card | {"weights": weights_fingerprint(model.network)},
             "data": {
                 "location": ", ".join(shards.location for shards in self.data),
                 "fingerprint": ", ".join(shards.fingerprint for shards in self.data),
-                "dialogues": sum(len(taken) for _, _, taken in self._batches),
+                "dialogues": sum(len(batch.dialogues) for batch in self._batches),
             },
             "reply": asdict(self.options),
             "judge": {
@@ -73,52 +93,83 @@ class Evaluation:
         return hashlib.sha256(json.dumps(self.settings).encode()).hexdigest()[:8]
 
     @cached_property
+    def _checksums(self) -> dict[str, str | None]:
+        """What decides the results but escapes `settings`, whose fingerprints only sample the weights."""
+        return {
+            "model": self.weights_checksum,
+            "judge": checksum(self.judge.model.parameters()),
+            "codec": self.codec_setup,
+        }
+
+    @cached_property
     def _batches(self) -> list[Batch]:
-        batches, offset = [], 0
+        batches = []
+        offset = 0
         for shards in self.data:
             taken = range(shards.dialogues)[: self.limit]
-            batches += [(shards, offset, taken[first : first + self.batch_size]) for first in taken[:: self.batch_size]]
+            for first in taken[:: self.batch_size]:
+                batches.append(Batch(shards=shards, offset=offset, dialogues=taken[first : first + self.batch_size]))
             offset += len(taken)
         return batches
 
     def run(self, out: Path) -> dict[str, Any]:
-        """The summary, or nothing while other processes are still at work."""
-        parts, audio = (out.with_name(f"{out.stem}.{self.digest}.{kind}") for kind in ("parts", "audio"))
-        paths = [parts / f"{number}.json" for number in range(len(self._batches))]
-        own = list(zip(paths, self._batches, strict=True))[self.rank :: self.ranks]
-        todo = [(path, batch) for path, batch in own if not path.exists()]
-        if len(todo) < len(own):
-            say(f"Continuing: {len(own) - len(todo)} of {len(own)} batches are already scored.")
-        scorer = Scorer(self.model, self.judge, self.settings["match"], self.settings["match_of_listed_answers"], audio)
-        self._reader = lru_cache(maxsize=1)(ShardReader)  # a shard that comes through a pipe is copied only once
-        for path, batch in progress(todo, "Evaluating", len(todo)):
-            write_json(path, self._score(scorer, list(self._cases(batch))))
-        try:
-            scored = [json.loads(path.read_bytes()) for path in paths]
-        except FileNotFoundError:
+        """Returns the summary, or nothing if another process is still at work or is the one to report it."""
+        require_own_outputs(out)
+        outputs = Outputs(out, self.digest)
+        if summary := self._earlier_summary(outputs):
+            say(f"{out} already holds this evaluation. Delete it to score again.")
+            return summary if self.share.owns(0) else {}
+        own = [number for number in range(len(self._batches)) if self.share.owns(number)]
+        if not own:
             return {}
-        summary = self._publish(scored, out)
-        try:
-            paths[0].unlink()  # of ranks that finish at once, only one reports
-        except FileNotFoundError:
-            return {}
-        shutil.rmtree(parts)
-        return summary
+        with JobLock(outputs.lock, job=repr(self._checksums), share=self.share, guarded=out) as lock:
+            todo = [number for number in own if not outputs.read_part(number, self._checksums)]
+            if len(todo) < len(own):
+                say(f"Continuing: {len(own) - len(todo)} of {len(own)} batches are already scored.")
+            scorer = Scorer(
+                self.model,
+                self.judge,
+                match=self.settings["match"],
+                listed_match=self.settings["match_of_listed_answers"],
+                audio_folder=outputs.audio,
+            )
+            for number in progress(todo, "Evaluating", len(todo)):
+                outputs.write_part(number, self._score(scorer, list(self._cases(self._batches[number]))))
+            with lock.exclusive():  # so that of ranks which finish at once, only one finds the parts
+                parts = [outputs.read_part(number, self._checksums) for number in range(len(self._batches))]
+                if not all(parts):
+                    return {}
+                summary = self._publish(list(filter(None, parts)), outputs)
+                outputs.remove_parts(len(parts))
+                return summary
+
+    def _earlier_summary(self, outputs: Outputs) -> dict[str, Any] | None:
+        details = read_details(outputs.details)
+        if not details or not outputs.report.is_file() or not outputs.has_audio(details["samples"]):
+            return None
+        settings = details["settings"]
+        checksums = settings.pop("checksums", self._checksums | {"codec": None})  # release 0.1.0 kept none
+        if checksums != self._checksums or settings != json.loads(json.dumps(self.settings)):
+            return None
+        return details["summary"] | {"details": str(outputs.details), "report": str(outputs.report)}
 
     def _cases(self, batch: Batch) -> Iterator[Case]:
-        shards, offset, taken = batch
-        start, is_one_folder = 0, len({shard.folder for shard in shards.shards}) == 1
+        shards = batch.shards
+        is_one_folder = len({shard.folder for shard in shards.shards}) == 1
+        start = 0
         for shard in shards.shards:
-            first, stop = max(taken.start - start, 0), min(taken.stop - start, shard.summary.dialogues)
+            first = max(batch.dialogues.start - start, 0)
+            stop = min(batch.dialogues.stop - start, shard.summary.dialogues)
+            source = shards.location if is_one_folder else shard.folder.address("")
             samples = self._reader(shard).read(first, stop) if first < stop else []
             for number, sample in enumerate(samples, start + first):
                 dialogue = sample.decode()
                 if any(turn.tokens is not None for turn in dialogue.turns):
                     self.model.codec_identity.require_same(shards.codec, "the model", shards.location)
-                yield Case(offset + number, shards.location if is_one_folder else shard.folder.address(""), dialogue)
+                yield Case(number=batch.offset + number, source=source, dialogue=dialogue)
             start += shard.summary.dialogues
 
-    def _score(self, scorer: Scorer, cases: list[Case]) -> dict[str, Any]:
+    def _score(self, scorer: Scorer, cases: list[Case]) -> Part:
         outcomes = list(answer(self.model, self.options, cases))
         answers = [each for each in outcomes if isinstance(each, Answered)]
         results = scorer.score(answers)
@@ -132,16 +183,28 @@ class Evaluation:
         return {
             "samples": [asdict(each) for each in sorted(results, key=lambda each: (each.dialogue, each.turn))],
             "skipped": [asdict(each) for each in outcomes if isinstance(each, Skipped)],
+            "checksums": self._checksums,
         }
 
-    def _publish(self, scored: list[dict[str, Any]], out: Path) -> dict[str, Any]:
-        samples, skipped = ([each for part in scored for each in part[key]] for key in ("samples", "skipped"))
+    def _publish(self, parts: list[Part], outputs: Outputs) -> dict[str, Any]:
+        samples = [sample for part in parts for sample in part["samples"]]
+        skipped = [dialogue for part in parts for dialogue in part["skipped"]]
         for reason, count in Counter(each["reason"] for each in skipped).items():
             say(f"Skipped {count} dialogues: {reason}.")
         if not samples:
             raise VoicegraftError(f"This model can take none of the dialogues in {self.settings['data']['location']}.")
         results = [TurnResult(**sample) for sample in samples]
-        summary, report = summarise(results) | {"skipped": len(skipped)}, out.with_name(f"{out.stem}.html")
-        write_report(report, summary, self.settings, results)
-        write_json(out, {"summary": summary, "settings": self.settings, "samples": samples, "skipped": skipped})
-        return summary | {"details": str(out), "report": str(report)}
+        summary = summarise(results) | {"skipped": len(skipped)}
+        settings = self.settings | {"checksums": self._checksums}
+        require_own_outputs(outputs.details)  # again, since hours may have passed
+        write_report(outputs.report, summary, settings, results)
+        write_json(outputs.details, {"summary": summary, "settings": settings, "samples": samples, "skipped": skipped})
+        return summary | {"details": str(outputs.details), "report": str(outputs.report)}
+
+
+def checksum(weights: Iterable[Tensor]) -> str:
+    """Returns a hash of every bit of the weights."""
+    digest = hashlib.sha256()
+    for weight in weights:
+        digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]

@@ -20,7 +20,9 @@ WHISPER_BATCH = {"cpu": 4, "cuda": 32}
 
 
 class Judge(ABC):
-    model: Any
+    """A speech recogniser that writes down what a reply says, and normalises texts so that they can be compared."""
+
+    model: Any  # a transformers model, whose class is chosen at run time
 
     def __init__(self, language: str) -> None:
         self.language = language
@@ -37,11 +39,11 @@ class Judge(ABC):
 
     @property
     def spellings(self) -> dict[str, str]:
-        """British to American."""
+        """The American spelling of each British word that the judge knows."""
         return {}
 
     def normalise(self, text: str) -> str:
-        """Whisper's rules: case, punctuation and, in English, contractions and numbers."""
+        """Applies Whisper's rules for case, punctuation and, in English, contractions and numbers."""
         return " ".join(self._normaliser(text).split())
 
     @cached_property
@@ -52,9 +54,14 @@ class Judge(ABC):
 
 
 class WhisperJudge(Judge):
+    """A judge that is a Whisper model."""
+
     def __init__(self, name: str, language: str) -> None:
         super().__init__(language)
         self._whisper = WhisperBackbone(name, language=language)
+        known = self._whisper.settings.lang_to_id if self._whisper.task_options else ["<|en|>"]
+        if f"<|{language}|>" not in known:
+            raise VoicegraftError(f"The judge {name} does not know the language {language!r}. Give another judge.")
         self.model = self._whisper.model
         self._options = {"do_sample": False, "num_beams": 1, **self._whisper.task_options}
 
@@ -63,10 +70,8 @@ class WhisperJudge(Judge):
         return self._whisper.processor.tokenizer.english_spelling_normalizer or {}
 
     def _transcribe(self, audios: list[Audio]) -> list[str]:
-        short, size = (
-            [audio for audio in audios if audio.seconds <= WINDOW_SECONDS],
-            WHISPER_BATCH[self.model.device.type],
-        )
+        short = [audio for audio in audios if audio.seconds <= WINDOW_SECONDS]
+        size = WHISPER_BATCH[self.model.device.type]
         heard = (
             text for first in range(0, len(short), size) for text in self._in_one_window(short[first : first + size])
         )
@@ -95,6 +100,8 @@ class WhisperJudge(Judge):
 
 
 class CTCJudge(Judge):
+    """A judge that is a CTC model, such as wav2vec 2.0."""
+
     def __init__(self, name: str, language: str) -> None:
         from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
 
@@ -102,16 +109,20 @@ class CTCJudge(Judge):
         self.model, report = load_pretrained(AutoModelForCTC, name, output_loading_info=True)
         # The one weight that such checkpoints often lack serves only in training.
         require_complete(name, [key for key in report["missing_keys"] if not key.endswith("masked_spec_embed")])
-        self._features, self._tokenizer = (
-            load_pretrained(each, name) for each in (AutoFeatureExtractor, AutoTokenizer)
-        )
+        self._features = load_pretrained(AutoFeatureExtractor, name)
+        self._tokenizer = load_pretrained(AutoTokenizer, name)
 
     def _transcribe(self, audios: list[Audio]) -> list[str]:
-        """One at a time, since padding changes what many of these models hear. Long ones go in overlapping windows."""
+        """Clips go one at a time, since padding changes what many of these models hear, and long ones in windows."""
         from transformers import AutomaticSpeechRecognitionPipeline
 
-        parts = {"feature_extractor": self._features, "tokenizer": self._tokenizer, "device": self.model.device}
-        recognise = AutomaticSpeechRecognitionPipeline(self.model, **parts, chunk_length_s=WINDOW_SECONDS)
+        recognise = AutomaticSpeechRecognitionPipeline(
+            self.model,
+            feature_extractor=self._features,
+            tokenizer=self._tokenizer,
+            device=self.model.device,
+            chunk_length_s=WINDOW_SECONDS,
+        )
         results: list[Any] = [recognise(audio.at_rate(self._features.sampling_rate).numpy()) for audio in audios]
         return [result["text"] for result in results]
 
@@ -123,6 +134,6 @@ def load_judge(name: str, language: str, device: torch.device, dtype: torch.dtyp
     config = load_pretrained(AutoConfig, name)
     if config.model_type != "whisper" and type(config) not in MODEL_FOR_CTC_MAPPING:
         raise VoicegraftError(f"The judge {name} is a {config.model_type} model. Give a Whisper or CTC model.")
-    judge = (WhisperJudge if config.model_type == "whisper" else CTCJudge)(name, language)
+    judge = WhisperJudge(name, language) if config.model_type == "whisper" else CTCJudge(name, language)
     judge.model.to(device, dtype or inference_dtype(device))
     return judge

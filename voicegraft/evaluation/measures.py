@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from torchaudio.functional import edit_distance
@@ -14,18 +14,26 @@ UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}
 BLEU_ORDER = 4
 
 
-def word_errors(heard: str, said: str) -> Counts:
-    return edit_distance(heard.split(), said.split()), len(said.split())
+class Errors(NamedTuple):
+    """The two counts of an error rate."""
+
+    edits: int
+    length: int  # of what was said
 
 
-def character_errors(heard: str, said: str, language: str) -> Counts:
+def word_errors(heard: str, said: str) -> Errors:
+    return Errors(edit_distance(heard.split(), said.split()), len(said.split()))
+
+
+def character_errors(heard: str, said: str, language: str) -> Errors:
     if language in UNSPACED_LANGUAGES:  # where the only spaces are those that stand for punctuation
-        heard, said = heard.replace(" ", ""), said.replace(" ", "")
-    return edit_distance(heard, said), len(said)
+        heard = heard.replace(" ", "")
+        said = said.replace(" ", "")
+    return Errors(edit_distance(heard, said), len(said))
 
 
 def bleu_counts(text: str, references: Sequence[str], language: str) -> Counts:
-    """Matched n-grams, n-grams, the text's length and the closest reference's."""
+    """Returns the matched n-grams, the n-grams, the text's length and the closest reference's."""
     tokenizer: Literal["zh", "char", "13a"]
     tokenizer = "zh" if language in ("zh", "yue") else "char" if language in UNSPACED_LANGUAGES else "13a"
     metric = SacreBLEUScore(BLEU_ORDER, tokenize=tokenizer)
@@ -34,9 +42,10 @@ def bleu_counts(text: str, references: Sequence[str], language: str) -> Counts:
 
 
 def is_correct(text: str, answer: str, match: Match, language: str) -> bool:
-    """Of normalised texts. `contains` looks for whole words, so 17 does not answer 7."""
+    """Compares normalised texts. `contains` looks for whole words, so 17 does not answer 7."""
     if language in UNSPACED_LANGUAGES:
-        text, answer = (" ".join(each.replace(" ", "")) for each in (text, answer))
+        text = " ".join(text.replace(" ", ""))
+        answer = " ".join(answer.replace(" ", ""))
     if match == "contains":
         return bool(answer) and f" {answer} " in f" {text} "
     return text == answer if match == "exact" else text.split()[-1:] == answer.split()[-1:]
@@ -47,7 +56,7 @@ def ratio(sums: np.ndarray) -> float:
 
 
 def bleu(sums: np.ndarray) -> float:
-    """From 0 to 1, with sacreBLEU's default smoothing: each order that has no match counts half as much as the last."""
+    """Returns 0 to 1. As in sacreBLEU, each order that has no match counts half as much as the last."""
     matched, totals, (length, reference_length) = np.split(sums, [BLEU_ORDER, 2 * BLEU_ORDER])
     if not matched.any() or not totals.all():
         return 0.0
@@ -57,6 +66,8 @@ def bleu(sums: np.ndarray) -> float:
 
 @dataclass(frozen=True)
 class Measure:
+    """How one measure is shown, and computed from its summed counts."""
+
     label: str
     formula: Callable[[np.ndarray], float] = ratio
     is_share: bool = False  # of replies

@@ -10,15 +10,19 @@ from voicegraft.evaluation.measures import Counts
 from voicegraft.generation import AudioChunk, Conversation, Reply, ReplyOptions, SpeechModel, TextChunk
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Case:
+    """One dialogue to evaluate."""
+
     number: int  # among all the dialogues of an evaluation; ids need not be unique
     source: str
     dialogue: Dialogue
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Answered:
+    """The model's reply to one turn, beside the reference."""
+
     case: Case
     turn: int  # from 1
     history: list[Turn]  # ends with the user's turn
@@ -26,11 +30,22 @@ class Answered:
     reply: Reply
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Skipped:
+    """A turn that the model cannot take."""
+
     id: str
     turn: int  # it and the later ones got no reply
     reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Progress:
+    """A dialogue that is being answered."""
+
+    case: Case
+    conversation: Conversation
+    history: list[Turn]
 
 
 def _open(model: SpeechModel, options: ReplyOptions, dialogue: Dialogue) -> Conversation:
@@ -38,29 +53,39 @@ def _open(model: SpeechModel, options: ReplyOptions, dialogue: Dialogue) -> Conv
 
 
 def answer(model: SpeechModel, options: ReplyOptions, cases: Sequence[Case]) -> Iterator[Answered | Skipped]:
-    """As one batch. Later turns see the model's own earlier replies, not the references."""
-    talks = [(case, _open(model, options, case.dialogue)) for case in cases]
-    histories = {talk: [Turn("system", talk.options.system)] if talk.options.system else [] for _, talk in talks}
+    """Answers the cases as one batch. Later turns see the model's own earlier replies, not the references."""
+    active = []
+    for case in cases:
+        conversation = _open(model, options, case.dialogue)
+        system = conversation.options.system
+        active.append(
+            _Progress(case=case, conversation=conversation, history=[Turn("system", system)] if system else [])
+        )
     turn = 0
-    while talks := [(case, talk) for case, talk in talks if turn < len(case.dialogue.exchanges) and talk in histories]:
-        replies = model.reply_many([(talk, case.dialogue.exchanges[turn][0]) for case, talk in talks])
-        for (case, talk), reply in zip(talks, replies, strict=True):
-            user, reference = case.dialogue.exchanges[turn]
-            history = [*histories.pop(talk), user]
-            if isinstance(reply, UnusableSample):
-                yield Skipped(case.dialogue.id, turn + 1, str(reply))
-            else:
-                yield Answered(case, turn + 1, history, reference, reply)
-                histories[talk] = [*history, Turn("assistant", reply.text)]
+    while active:
+        exchanges = [each.case.dialogue.exchanges[turn] for each in active]
+        prompts = [(each.conversation, user) for each, (user, _) in zip(active, exchanges, strict=True)]
         turn += 1
+        unfinished = []
+        for each, (user, reference), reply in zip(active, exchanges, model.reply_many(prompts), strict=True):
+            if isinstance(reply, UnusableSample):
+                yield Skipped(id=each.case.dialogue.id, turn=turn, reason=str(reply))
+                continue
+            history = [*each.history, user]
+            yield Answered(case=each.case, turn=turn, history=history, reference=reference, reply=reply)
+            if turn < len(each.case.dialogue.exchanges):
+                unfinished.append(replace(each, history=[*history, Turn("assistant", reply.text)]))
+        active = unfinished
 
 
 def time_first_reply(model: SpeechModel, options: ReplyOptions, dialogue: Dialogue) -> dict[str, Counts]:
-    """As a user would meet it: alone, streamed, from the end of their turn, with the codec's decoding."""
-    conversation, seconds = _open(model, options, dialogue), 0.0
+    """Times a reply as a user would meet it: alone, streamed, from the end of their turn, and decoded to sound."""
+    conversation = _open(model, options, dialogue)
+    user, _ = dialogue.exchanges[0]
+    seconds = 0.0
     counts: dict[str, Counts] = {}
     started = time.perf_counter()
-    for chunk in conversation.stream(dialogue.exchanges[0][0]):
+    for chunk in conversation.stream(user):
         elapsed = time.perf_counter() - started
         if isinstance(chunk, TextChunk):
             counts.setdefault("first_token_seconds", (elapsed, 1))
@@ -68,6 +93,6 @@ def time_first_reply(model: SpeechModel, options: ReplyOptions, dialogue: Dialog
             counts.setdefault("first_audio_seconds", (elapsed, 1))
             seconds += chunk.audio.seconds
         elif seconds:
-            counts |= {"real_time_factor": (elapsed, seconds)}
-            counts |= {"speech_tokens_per_second": (len(chunk.speech_tokens), elapsed)}
+            counts["real_time_factor"] = (elapsed, seconds)
+            counts["speech_tokens_per_second"] = (len(chunk.speech_tokens), elapsed)
     return counts

@@ -26,7 +26,7 @@ def with_interval(group: dict[str, Any], name: str) -> str:
 
 
 def _marked(heard: str, said: str) -> list[tuple[str, bool]]:
-    """The words that were heard, and whether each is absent from that place in the text."""
+    """Returns the words that were heard, and whether each is absent from that place in the text."""
     plain = [["".join(filter(str.isalnum, word.casefold())) for word in each.split()] for each in (heard, said)]
     blocks = SequenceMatcher(None, plain[0], plain[1], autojunk=False).get_matching_blocks()
     same = {first + offset for first, _, size in blocks for offset in range(size)}
@@ -57,4 +57,4 @@ def write_report(path: Path, summary: dict[str, Any], settings: dict[str, Any], 
         with_interval=with_interval,
     )
     with atomic_write(path) as partial:
-        partial.write_text(page, encoding="utf-8")
+        partial.write_text(page, encoding="utf-8", errors="replace")

@@ -1,24 +1,35 @@
 """From replies to what each one adds to the measures."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from voicegraft.audio import Audio
+from voicegraft.corpus.batch_cache import BatchCache
 from voicegraft.evaluation.judge import Judge
 from voicegraft.evaluation.measures import Counts, Match, bleu_counts, character_errors, is_correct, word_errors
 from voicegraft.evaluation.replying import Answered
+from voicegraft.files import atomic_write
 from voicegraft.generation import SpeechModel
 
-REMEMBERED_SOUNDS = 256  # short answers repeat
+Tokens = tuple[int, ...]
+
+
+class Heard(NamedTuple):
+    """Speech tokens as sound, and the judge's transcript of it."""
+
+    audio: Audio
+    transcript: str
 
 
 @dataclass
 class TurnResult:
+    """All that is saved about one reply."""
+
     id: str
     source: str
     dialogue: int
@@ -37,7 +48,9 @@ class TurnResult:
 
 
 def count(result: TurnResult, judge: Judge, match: Match) -> dict[str, Counts]:
-    language, references = judge.language, result.answers or [result.reference]
+    """Returns what one reply adds to each measure that applies to it."""
+    language = judge.language
+    references = result.answers or [result.reference]
     wanted = [judge.normalise(each) for each in references]
 
     def correct(text: str) -> bool:
@@ -57,60 +70,71 @@ def count(result: TurnResult, judge: Judge, match: Match) -> dict[str, Counts]:
     pairs = {"speech": (result.heard, result.text), "codec_floor": (result.reference_heard, result.reference)}
     for name, (heard, said) in pairs.items():
         if heard is not None:
-            heard, said = judge.normalise(heard), judge.normalise(said)
-            counts |= {f"{name}_wer": word_errors(heard, said), f"{name}_cer": character_errors(heard, said, language)}
+            plain_heard = judge.normalise(heard)
+            plain_said = judge.normalise(said)
+            counts[f"{name}_wer"] = word_errors(plain_heard, plain_said)
+            counts[f"{name}_cer"] = character_errors(plain_heard, plain_said, language)
     return {name: tuple(map(int, values)) for name, values in counts.items()}
 
 
 class Scorer:
-    def __init__(self, model: SpeechModel, judge: Judge, match: Match, listed_match: Match, audio_folder: Path) -> None:
+    """Has the judge listen to replies, counts their errors, and saves their audio for the report."""
+
+    def __init__(
+        self, model: SpeechModel, judge: Judge, *, match: Match, listed_match: Match, audio_folder: Path
+    ) -> None:
         """`listed_match` is for turns that list their answers, and `match` for the others."""
-        self._model, self._judge, self._folder = model, judge, audio_folder
-        self._match, self._listed_match = match, listed_match
-        self._heard: OrderedDict[tuple[int, ...], tuple[Audio, str]] = OrderedDict()
+        self._model = model
+        self._judge = judge
+        self._match = match
+        self._listed_match = listed_match
+        self._folder = audio_folder
+        self._heard = BatchCache(self._listen)  # short answers repeat
 
     def score(self, answers: Sequence[Answered]) -> list[TurnResult]:
-        self._listen([tokens for answered in answers for tokens in _speech(answered).values()])
-        results = list(map(self._result, answers))
-        while len(self._heard) > REMEMBERED_SOUNDS:
-            self._heard.popitem(last=False)
-        return results
+        heard = self._heard.fetch(tokens for answered in answers for tokens in _speech(answered).values())
+        return [
+            self._result(answered, {name: heard[tokens] for name, tokens in _speech(answered).items()})
+            for answered in answers
+        ]
 
-    def _listen(self, sounds: list[tuple[int, ...]]) -> None:
-        fresh = [tokens for tokens in dict.fromkeys(sounds) if tokens not in self._heard]
-        audios = [self._model.codec.decode(torch.tensor(tokens, dtype=torch.long)) for tokens in fresh]
-        self._heard.update(zip(fresh, zip(audios, self._judge.transcribe(audios), strict=True), strict=True))
+    def _listen(self, sounds: list[Tokens]) -> list[Heard]:
+        audios = [self._model.codec.decode(torch.tensor(tokens, dtype=torch.long)) for tokens in sounds]
+        return list(map(Heard, audios, self._judge.transcribe(audios)))
 
-    def _result(self, answered: Answered) -> TurnResult:
-        case, reply, user, reference = answered.case, answered.reply, answered.history[-1], answered.reference
-        sounds = {name: self._heard[tokens] for name, tokens in _speech(answered).items()}
-        heard = {name: text for name, (_, text) in sounds.items()}
+    def _result(self, answered: Answered, heard: dict[str, Heard]) -> TurnResult:
+        case = answered.case
+        reply = answered.reply
+        reference = answered.reference
+        user = answered.history[-1]
+        transcripts = {name: each.transcript for name, each in heard.items()}
         result = TurnResult(
-            case.dialogue.id,
-            case.source,
-            case.number,
-            answered.turn,
-            user.as_text,
-            reference.content or "",
-            list(reference.answers),
-            reply.text,
-            dict(reply.parts),
-            heard.get("reply"),
-            heard.get("reference"),
-            reply.stop_reason,
-            self._model.text_is_preserved(answered.history, reply),
+            id=case.dialogue.id,
+            source=case.source,
+            dialogue=case.number,
+            turn=answered.turn,
+            prompt=user.as_text,
+            reference=reference.content or "",
+            answers=list(reference.answers),
+            text=reply.text,
+            parts=dict(reply.parts),
+            heard=transcripts.get("reply"),
+            reference_heard=transcripts.get("reference"),
+            stop_reason=reply.stop_reason,
+            text_preserved=self._model.text_is_preserved(answered.history, reply),
         )
         result.counts = count(result, self._judge, self._listed_match if reference.answers else self._match)
-        audios = ({"prompt": user.clip.audio} if user.clip else {}) | {name: each for name, (each, _) in sounds.items()}
-        self._folder.mkdir(parents=True, exist_ok=True)
+        audios = {"prompt": user.clip.audio} if user.clip else {}
+        audios |= {name: each.audio for name, each in heard.items()}
         for name, audio in audios.items():
             if len(audio.samples):
                 file = self._folder / f"{case.number}-{answered.turn}-{name}.flac"
-                file.write_bytes(audio.encode("flac"))
+                with atomic_write(file) as partial:
+                    partial.write_bytes(audio.encode("flac"))
                 result.audio[name] = f"{self._folder.name}/{file.name}"
         return result
 
 
-def _speech(answered: Answered) -> dict[str, tuple[int, ...]]:
+def _speech(answered: Answered) -> dict[str, Tokens]:
     sounds: dict[str, Tensor | None] = {"reply": answered.reply.speech_tokens, "reference": answered.reference.tokens}
     return {name: tuple(each.tolist()) for name, each in sounds.items() if each is not None and answered.reply.spoken}

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from voicegraft.evaluation.measures import MEASURES, ratio
 from voicegraft.evaluation.scoring import TurnResult
 
-RESAMPLES, Z = 1000, 1.96
+RESAMPLES = 1000
+Z = 1.96  # of a 95% interval
 LAST_TURN_GROUP = 5
 Interval = tuple[float, float]
+Key = TypeVar("Key", bound=Hashable)
 
 
 def bootstrap(units: np.ndarray, formula: Callable[[np.ndarray], float] = ratio) -> Interval | None:
@@ -25,11 +27,12 @@ def bootstrap(units: np.ndarray, formula: Callable[[np.ndarray], float] = ratio)
 
 
 def _wilson(hits: float, count: float) -> Interval:
-    centre, spread = hits + Z**2 / 2, Z * (hits * (count - hits) / count + Z**2 / 4) ** 0.5
+    centre = hits + Z**2 / 2
+    spread = Z * (hits * (count - hits) / count + Z**2 / 4) ** 0.5
     return max(0.0, (centre - spread) / (count + Z**2)), min(1.0, (centre + spread) / (count + Z**2))
 
 
-def _grouped(results: Iterable[TurnResult], key: Callable[[TurnResult], Hashable]) -> dict[Any, list[TurnResult]]:
+def _grouped(results: Iterable[TurnResult], key: Callable[[TurnResult], Key]) -> dict[Key, list[TurnResult]]:
     groups = defaultdict(list)
     for result in results:
         groups[key(result)].append(result)
@@ -45,7 +48,8 @@ def estimates(results: Sequence[TurnResult]) -> dict[str, Any]:
         units = np.array([np.sum([each.counts[name] for each in turns], axis=0) for turns in dialogues], dtype=float)
         if not len(units) or np.isnan(value := measure.formula(units.sum(axis=0))):
             continue
-        values[name], interval = value, bootstrap(units, measure.formula)
+        values[name] = value
+        interval = bootstrap(units, measure.formula)
         if measure.is_share:  # resampling alone would call 10 of 10 certain
             ends = [*_wilson(*units.sum(axis=0).tolist()), *(interval or ())]
             interval = min(ends), max(ends)

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import aclosing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
@@ -30,7 +29,8 @@ class OwnOriginOnly:
     """Another site's page may neither call the server nor, by pointing its own name here, pass for ours."""
 
     def __init__(self, app: ASGIApp, hosts: Collection[str]) -> None:
-        self._app, self._hosts = app, {host.lower() for host in (*LOOPBACK, *hosts)}
+        self._app = app
+        self._hosts = {host.lower() for host in (*LOOPBACK, *hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -39,10 +39,12 @@ class OwnOriginOnly:
             await send(message)
 
         problem = self._problem(Request(scope)) if scope["type"] == "http" else None
-        await (JSONResponse({"error": problem}, 403) if problem else self._app)(scope, receive, send_with_headers)
+        respond = JSONResponse({"error": problem}, 403) if problem else self._app
+        await respond(scope, receive, send_with_headers)
 
     def _problem(self, request: Request) -> str | None:
-        host, origin = request.headers.get("host"), request.headers.get("origin")
+        host = request.headers.get("host")
+        origin = request.headers.get("origin")
         own_address = (request.scope.get("server") or [None])[0]
         if request.url.hostname not in (*self._hosts, own_address):
             return "The server does not answer to this name. Start it with --allowed_host NAME."
@@ -51,15 +53,16 @@ class OwnOriginOnly:
 
 async def _message(request: Request, limits: Limits) -> str | bytes:
     is_text = request.headers.get("content-type", "").startswith("text/plain")
-    most, what = (
-        (MOST_BYTES_A_CHARACTER * limits.text_characters, f"The text is over {limits.text_characters:,} characters.")
-        if is_text
-        else (limits.upload_bytes, f"The upload is over {limits.upload_bytes / 1e6:g} MB.")
-    )
+    if is_text:
+        max_bytes = MOST_BYTES_A_CHARACTER * limits.text_characters
+        too_long = f"The text is over {limits.text_characters:,} characters."
+    else:
+        max_bytes = limits.upload_bytes
+        too_long = f"The upload is over {limits.upload_bytes / 1e6:g} MB."
     body = bytearray()
     async for block in request.stream():
-        if len(body) + len(block) > most:
-            raise Refusal(413, what)
+        if len(body) + len(block) > max_bytes:
+            raise Refusal(413, too_long)
         body += block
     if not body:
         raise Refusal(400, "The message is empty.")
@@ -70,7 +73,7 @@ async def _message(request: Request, limits: Limits) -> str | bytes:
     except UnicodeError as error:
         raise Refusal(400, "The text is not UTF-8.") from error
     if len(text) > limits.text_characters:
-        raise Refusal(413, what)
+        raise Refusal(413, too_long)
     return text
 
 
@@ -97,7 +100,7 @@ def new_app(conversations: Conversations, hosts: Collection[str] = ()) -> Starle
 
         return StreamingResponse(lines(), media_type="application/x-ndjson")
 
-    async def refuse(request: Request, error: Any) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": str(error)}, getattr(error, "status", 400))
 
     routes = [

@@ -19,11 +19,13 @@ from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import AudioChunk, Conversation, Reply, ReplyOptions, SpeechModel, TextChunk
 
 SILENCE = 1e-4  # of full scale: three steps of 16-bit audio
-Event = dict[str, Any]
+Event = dict[str, Any]  # one line of a reply, as the page gets it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
+    """How much the server takes from its visitors."""
+
     upload_bytes: int = 50_000_000
     audio_seconds: int = 120
     text_characters: int = 8000
@@ -31,6 +33,8 @@ class Limits:
 
 
 class Refusal(Exception):
+    """A request that is turned down, with its HTTP status and a message for the page."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -38,6 +42,8 @@ class Refusal(Exception):
 
 @dataclass
 class Talk:
+    """One tab's conversation, and the means to stop its latest reply."""
+
     conversation: Conversation
     stop: threading.Event | None = None  # of its latest turn
 
@@ -51,15 +57,20 @@ class Talk:
 
 
 class Conversations:
-    """Its public methods run on the event loop. Replies take turns, each at full speed however slow its listener."""
+    """The open conversations. Its public methods run on the event loop.
+
+    Replies take turns, each at full speed however slow its listener.
+    """
 
     def __init__(self, model: SpeechModel, options: ReplyOptions, limits: Limits) -> None:
-        self._model, self._options, self.limits = model, options, limits
+        self._model = model
+        self._options = options
+        self.limits = limits
         self._talks: OrderedDict[str, Talk] = OrderedDict()  # the longest unused first
         self._worker = ThreadPoolExecutor(1, "model")
 
     def warm_up(self) -> None:
-        """So that the first visitor does not wait for the codec to load."""
+        """Begins one reply, so that the first visitor does not wait for the codec to load."""
 
         def begin_a_reply() -> None:
             for prompt in (Audio(torch.zeros(HEARING_RATE), HEARING_RATE), "Hello."):
@@ -88,9 +99,12 @@ class Conversations:
         if name not in self._talks:
             raise Refusal(404, "This conversation has ended. Start a new one.")
         self._talks.move_to_end(name)
-        talk, loop, events = self._talks[name], asyncio.get_running_loop(), asyncio.Queue[Event | None]()
+        talk = self._talks[name]
+        loop = asyncio.get_running_loop()
+        events = asyncio.Queue[Event | None]()
         talk.interrupt()
-        talk.stop = stop = threading.Event()
+        stop = threading.Event()
+        talk.stop = stop
 
         def work() -> None:
             if stop.is_set():

@@ -26,8 +26,15 @@ IMPORTERS: dict[str, type[Importer]] = {
     "tars": utterances.AudioTarImporter,
     "folder": utterances.RecordingsImporter,
 }
-ALIASES = {"sharegpt": "manifest", "libriheavy": "lhotse", "covost": "commonvoice", "emilia": "tars", "wenet": "tars"}
-ALIASES |= dict.fromkeys(["csv", "tsv"], "table")
+ALIASES = {
+    "sharegpt": "manifest",
+    "libriheavy": "lhotse",
+    "covost": "commonvoice",
+    "emilia": "tars",
+    "wenet": "tars",
+    "csv": "table",
+    "tsv": "table",
+}
 
 
 def read_records(inputs: Sequence[Path], format_name: str | None, options: ImportOptions) -> Iterator[Record | BadRow]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from voicegraft.component import Component
 from voicegraft.corpus.importers import fields
@@ -14,10 +13,13 @@ from voicegraft.corpus.records import AudioSource, BadField, BadRow, Record, Tas
 from voicegraft.errors import VoicegraftError
 
 ROWS_TO_RECOGNISE = 5
+DIALOGUE_COLUMNS = ("conversation_id", "dialogue_id", "dialog_id")
 
 
 @dataclass(frozen=True)
 class ImportOptions:
+    """The command line's options that decide how files are read."""
+
     task: Task | None = None
     root: Path | None = None
     encoding: str = "utf-8-sig"
@@ -37,7 +39,7 @@ class Place:
         return (self.options.root or self.path.parent) / name.replace("\\", "/")  # Windows tools write backslashes
 
     def audio(self, row: Row, name: str) -> AudioSource | None:
-        """A path, a whole file's bytes, or Parquet's pair of both."""
+        """Reads a path, a whole file's bytes, or Parquet's pair of both."""
         value = row.get(name)
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path")
@@ -62,22 +64,24 @@ class Place:
 
 
 class Importer(Component, ABC):
+    """Reads one format of files as dialogues."""
+
     def recognises(self, path: Path, options: ImportOptions) -> bool:
         return False
 
     @abstractmethod
     def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
-        """Stream the dialogues of a file or folder, in a fixed order."""
+        """Streams the dialogues of a file or folder, in a fixed order."""
 
 
 class RowImporter(Importer):
-    """For formats that are rows of named fields, in JSON, JSON Lines, CSV, TSV or Parquet."""
+    """Reads a format that is rows of named fields, in JSON, JSON Lines, CSV, TSV or Parquet."""
 
     quoted = True  # whether a table's quotes are syntax, as in CSV
 
     @abstractmethod
     def claims(self, names: Set[str]) -> bool:
-        """Whether a row or header with these fields is of this format."""
+        """Returns whether a row or header with these fields is of this format."""
 
     @abstractmethod
     def convert(self, row: Row, place: Place) -> list[Record]:
@@ -102,16 +106,28 @@ class RowImporter(Importer):
             for number, (where, row) in enumerate(self._rows(file, options), start=1):
                 yield from self.records(row, Place(file, options), f"{file}, {where}", f"{file.stem}-{number}")
 
-    def records(self, row: Row | str, place: Place, origin: str, default_id: str) -> list[Any]:
+    def records(self, row: Row | str, place: Place, origin: str, default_id: str) -> list[Record | BadRow]:
         if isinstance(row, str):
             return [BadRow(origin, row)]
         try:
-            return [replace(record, id=record.id or default_id, origin=origin) for record in self.convert(row, place)]
+            return [
+                replace(record, id=record.id or default_id, origin=origin, group=record.group or _dialogue_name(row))
+                for record in self.convert(row, place)
+            ]
         except BadField as error:
             return [BadRow(origin, str(error))]
 
     def _rows(self, file: Path, options: ImportOptions) -> Iterator[tuple[str, Row | str]]:
         return read_rows(file, options.encoding, self.claims, self.quoted)
+
+
+def _dialogue_name(row: Row) -> str | None:
+    """Returns what the rounds of one dialogue have in common, where a file gives each round a row."""
+    columns = [*DIALOGUE_COLUMNS, "index"] if "round" in row else DIALOGUE_COLUMNS
+    names = (row.get(column) for column in columns)
+    name = next((name for name in names if isinstance(name, str | int) and name != ""), None)
+    subset = row.get("split_name")  # VoiceAssistant-400K numbers each of its subsets apart
+    return None if name is None else f"{subset if isinstance(subset, str) else ''}/{name}"
 
 
 def _files(path: Path) -> list[Path]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Set
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from voicegraft.corpus.dialogue import Role
 from voicegraft.corpus.importers import fields
 from voicegraft.corpus.importers.base import Importer, ImportOptions, Place, RowImporter
 from voicegraft.corpus.importers.questions import QuestionsImporter
@@ -21,9 +22,9 @@ def _message(turn: Row, place: Place) -> Message:
     if "from" in turn:  # ShareGPT's older names
         turn = {"role": turn["from"], "content": turn.get("value")}
     fields.refuse_misspellings(turn, MESSAGE_FIELDS)
-    role: Any = keyword(fields.required_text(turn, "role"))
+    role = keyword(fields.required_text(turn, "role"))
     message = Message(
-        ROLES.get(role, role),  # type: ignore[arg-type]
+        cast(Role, ROLES.get(role, role)),  # `Record.validate` refuses any other
         content=fields.text(turn, "content"),
         transcript=fields.text(turn, "transcript"),
         audio=place.audio(turn, "audio"),
@@ -41,7 +42,8 @@ def _listed(row: Row, name: str) -> list[Any]:
 
 def _fill_markers(messages: list[Message], marker: str, row: Row, name: str, place: Place) -> list[Message]:
     """Each marker in the texts stands for the next file of the row's list."""
-    counts, files = [(message.content or "").count(marker) for message in messages], _listed(row, name)
+    counts = [(message.content or "").count(marker) for message in messages]
+    files = _listed(row, name)
     if sum(counts) != len(files):
         raise BadField(name, f"it lists {len(files)} files for {sum(counts)} {marker} markers")
     if max(counts, default=0) > 1:
@@ -56,7 +58,7 @@ def _fill_markers(messages: list[Message], marker: str, row: Row, name: str, pla
 
 
 class ManifestImporter(RowImporter):
-    """Our own manifest, and ShareGPT as LLaMA-Factory writes it: `<audio>` markers with a list of `audios`."""
+    """Reads our own manifest, and ShareGPT as LLaMA-Factory writes it: `<audio>` markers with a list of `audios`."""
 
     def claims(self, names: Set[str]) -> bool:
         return "messages" in names or ("conversations" in names and names.isdisjoint({"speech", "units"}))
@@ -70,12 +72,15 @@ class ManifestImporter(RowImporter):
 
 
 class VocalNetImporter(RowImporter):
+    """Reads VocalNet's JSON: `conversations`, with the users' `speech` and the replies' `units`."""
+
     def claims(self, names: Set[str]) -> bool:
         return "conversations" in names and not names.isdisjoint({"speech", "units"})
 
     def convert(self, row: Row, place: Place) -> list[Record]:
         messages = [_message(turn, place) for turn in fields.objects(row, "conversations")]
-        users, replies = ([n for n, each in enumerate(messages) if each.role == role] for role in ("user", "assistant"))
+        users = [number for number, message in enumerate(messages) if message.role == "user"]
+        replies = [number for number, message in enumerate(messages) if message.role == "assistant"]
         if not any("<speech>" in (each.content or "") for each in messages):  # then the texts are the transcripts
             for number, file in zip(users, _one_each(row, "speech", users), strict=False):
                 audio = place.required_audio({"speech": file}, "speech")
@@ -96,7 +101,7 @@ def _one_each(row: Row, name: str, turns: list[int]) -> list[Any]:
 
 
 class TableImporter(RowImporter):
-    """Single turns, in our own column names."""
+    """Reads single exchanges, in our own column names."""
 
     def claims(self, names: Set[str]) -> bool:
         has_reply = not names.isdisjoint({"reply", "reply_audio", "reply_tokens"})
@@ -110,17 +115,20 @@ class TableImporter(RowImporter):
     def convert(self, row: Row, place: Place) -> list[Record]:
         fields.refuse_misspellings(row, COLUMNS)
         user = Message(
-            "user", fields.text(row, "prompt"), fields.text(row, "transcript"), place.audio(row, "user_audio")
+            "user",
+            content=fields.text(row, "prompt"),
+            transcript=fields.text(row, "transcript"),
+            audio=place.audio(row, "user_audio"),
         )
         if not (user.content or user.transcript or user.audio):
             raise BadField("prompt", "a row needs a prompt, user_audio or a transcript")
-        if not any(name in row for name in ("user_audio", "reply_audio")) and (
-            odd := {"audio", "wav", "path"} & row.keys()
-        ):
-            raise BadField(min(odd), "whose speech is it? Name the column user_audio or reply_audio")
+        unassigned = {"audio", "wav", "path"} & row.keys()
+        if unassigned and "user_audio" not in row and "reply_audio" not in row:
+            raise BadField(min(unassigned), "whose speech is it? Name the column user_audio or reply_audio")
+        read_reply = fields.required_text if place.options.needs_replies else fields.text
         reply = Message(
             "assistant",
-            (fields.required_text if place.options.needs_replies else fields.text)(row, "reply"),
+            content=read_reply(row, "reply"),
             audio=place.audio(row, "reply_audio"),
             tokens=place.tokens(row, "reply_tokens"),
             speaker=fields.text(row, "speaker"),
@@ -129,6 +137,8 @@ class TableImporter(RowImporter):
 
 
 class VoiceAssistantImporter(RowImporter):
+    """Reads VoiceAssistant-400K, whose Parquet rows hold the question's audio."""
+
     def claims(self, names: Set[str]) -> bool:
         return {"question_audio", "answer"} <= names
 
@@ -140,6 +150,8 @@ class VoiceAssistantImporter(RowImporter):
 
 
 class SlamOmniImporter(RowImporter):
+    """Reads SLAM-Omni's JSON Lines, one exchange a row."""
+
     def claims(self, names: Set[str]) -> bool:
         return {"source_wav", "target_text"} <= names
 
@@ -151,7 +163,7 @@ class SlamOmniImporter(RowImporter):
 
 
 class PromptsImporter(Importer):
-    """Plain text, one prompt a line, for `synthesize --backbone`."""
+    """Reads plain text, one prompt a line, for `synthesize --backbone`."""
 
     def recognises(self, path: Path, options: ImportOptions) -> bool:
         is_text = path.is_file() and path.suffix.lower() == ".txt"

@@ -3,6 +3,7 @@
 import ast
 import math
 import re
+import reprlib
 import unicodedata
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
@@ -32,7 +33,7 @@ def required_text(row: Mapping[str, Any], name: str) -> str:
 
 
 def texts(row: Mapping[str, Any], name: str, separator: str | None = None) -> list[str]:
-    """A list, the same written into a cell as JSON or as Python prints it, or the pieces of a cell."""
+    """Reads a list, the same written into a cell as JSON or as Python prints it, or the pieces of a cell."""
     value = row.get(name)
     if isinstance(value, str) and re.fullmatch(rf"\[\s*(?:(?:{QUOTED})[\s,]*)*+\]", value.strip()):
         try:
@@ -51,21 +52,29 @@ def seconds(row: Mapping[str, Any], name: str) -> float | None:
     try:
         if math.isfinite(number := float(value)):
             return number
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
-    raise BadField(name, f"expected seconds such as 1.5, got {value!r}")
+    raise BadField(name, f"expected seconds such as 1.5, got {reprlib.repr(value)}")
 
 
 def tokens(row: Mapping[str, Any], name: str) -> list[int] | str | None:
-    """A list, the same typed into a cell, or the path of a .npy file."""
+    """Reads a list, the same typed into a cell, or the path of a .npy file."""
     value = row.get(name)
     if isinstance(value, str):
         if re.fullmatch(r"[\[\]\d\s,;]*", value):
             return [int(token[:20]) for token in re.findall(r"\d+", value)] or None
         return value.strip()
-    if value is not None and not isinstance(value, list):
+    if value is not None and (not isinstance(value, list) or _is_nested(value, levels=2)):
         raise BadField(name, "expected a list of integers or the path of a .npy file")
     return value
+
+
+def _is_nested(items: list[Any], levels: int) -> bool:
+    """Whether a list holds an object, or lists beyond `levels` levels. Python cannot even print a very deep one."""
+    if {list, dict}.isdisjoint(map(type, items)):
+        return False
+    inner = [item for item in items if isinstance(item, list | dict)]
+    return levels == 1 or any(isinstance(item, dict) or _is_nested(item, levels - 1) for item in inner)
 
 
 def objects(row: Mapping[str, Any], name: str) -> list[dict[str, Any]]:

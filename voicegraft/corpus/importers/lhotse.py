@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Set
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from voicegraft.corpus.importers import fields
 from voicegraft.corpus.importers.archives import AUDIO_SUFFIXES, tar_members
@@ -19,7 +18,7 @@ STORED = "stored audio"  # not a Lhotse field: where SharImporter puts a cut's b
 
 
 class CutsImporter(RowImporter):
-    """Each supervision is an utterance. A cut with `target_audio` is a dialogue, whose agent speaks in that audio."""
+    """Reads Lhotse cuts. Each supervision is an utterance, but a cut with `target_audio` is a whole dialogue."""
 
     def claims(self, names: Set[str]) -> bool:
         return "supervisions" in names or {"tracks", "type"} <= names
@@ -33,7 +32,8 @@ class CutsImporter(RowImporter):
         supervisions = sorted(fields.objects(row, "supervisions"), key=lambda each: fields.seconds(each, "start") or 0)
         if not supervisions:
             raise BadField("supervisions", "the cut has none")
-        cut_id, target = fields.text(row, "id") or "", _object(row, "custom").get("target_audio")
+        cut_id = fields.text(row, "id") or ""
+        target = _object(row, "custom").get("target_audio")
         if (target or "target_audio" in row.get(STORED, {})) and place.options.task is None:
             return [Record(cut_id, _dialogue(row, supervisions, place))]
         return [
@@ -70,18 +70,25 @@ def _dialogue(cut: Row, supervisions: list[Row], place: Place) -> tuple[Message,
             raise BadField("supervisions", "none is by the speaker 'agent' or 'assistant', and they are not in pairs")
         speakers = ["user", "agent"] * (len(supervisions) // 2)
     # Either both recordings span the whole dialogue, or each holds its side of a single exchange.
-    lengths = [fields.seconds(each, "duration") for each in (cut, _object(_object(cut, "custom"), "target_audio"))]
-    apart = len(supervisions) == 2 and (None in lengths or abs(lengths[0] - lengths[1]) > 0.1)  # type: ignore[operator]
-    return tuple(
-        Message("assistant", _words(each), audio=_audio(cut, "target_audio", None if apart else each, place))
-        if speaker in REPLY_SPEAKERS
-        else Message("user", None, fields.text(each, "text"), _audio(cut, "recording", {} if apart else each, place))
-        for speaker, each in zip(speakers, supervisions, strict=True)
-    )
+    user_seconds = fields.seconds(cut, "duration")
+    reply_seconds = fields.seconds(_object(_object(cut, "custom"), "target_audio"), "duration")
+    same_length = user_seconds is not None and reply_seconds is not None and abs(user_seconds - reply_seconds) <= 0.1
+    apart = len(supervisions) == 2 and not same_length
+    messages = []
+    for speaker, supervision in zip(speakers, supervisions, strict=True):
+        if speaker in REPLY_SPEAKERS:
+            text = _words(supervision)
+            audio = _audio(cut, "target_audio", None if apart else supervision, place)
+            messages.append(Message("assistant", content=text, audio=audio))
+        else:
+            transcript = fields.text(supervision, "text")
+            audio = _audio(cut, "recording", {} if apart else supervision, place)
+            messages.append(Message("user", transcript=transcript, audio=audio))
+    return tuple(messages)
 
 
 def _audio(cut: Row, name: str, supervision: Row | None, place: Place) -> AudioSource:
-    """The supervision's stretch of the recording; with an empty one the cut's, and with None all of it."""
+    """Returns the supervision's stretch of the recording; with an empty one the cut's, and with None all of it."""
     recording = _object(cut if name == "recording" else _object(cut, "custom"), name)
     if recording.get("transforms") and any(
         each.get("name") != "Resample" for each in fields.objects(recording, "transforms")
@@ -89,7 +96,8 @@ def _audio(cut: Row, name: str, supervision: Row | None, place: Place) -> AudioS
         raise BadField(
             f"{name}.transforms", "the audio on disk is not what the cut describes; save it with Lhotse first"
         )
-    sources, wanted = fields.objects(recording, "sources"), (supervision or cut).get("channel")
+    sources = fields.objects(recording, "sources")
+    wanted = (supervision or cut).get("channel")
     wanted = wanted[0] if isinstance(wanted, list) and len(wanted) == 1 else wanted
     source = next((each for each in sources if wanted in (each.get("channels") or [])), sources[0] if sources else {})
     channels = source.get("channels") or []
@@ -116,6 +124,8 @@ def _shar_tar(cuts: Path, name: str) -> Path | None:
 
 
 class SharImporter(CutsImporter):
+    """Reads a Lhotse Shar folder, in which each file of cuts has tars of audio beside it."""
+
     def recognises(self, path: Path, options: ImportOptions) -> bool:
         return any(_shar_tar(cuts, "recording") for cuts in _cut_files(path))
 
@@ -140,8 +150,8 @@ def _cut_files(path: Path) -> list[Path]:
     return [file for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if SHAR_CUTS.fullmatch(file.name)]
 
 
-def _entries(tar: Path) -> Iterator[tuple[str, Any]]:
-    """One for each cut, in order. A cut without this audio has an empty `.nodata` member."""
+def _entries(tar: Path) -> Iterator[tuple[str, bytes | None]]:
+    """Yields a key and audio for each cut, in order. A cut without this audio has an empty `.nodata` member."""
     for key, suffix, data in tar_members(tar):
         if suffix in AUDIO_SUFFIXES or suffix == ".nodata":
             yield key, data or None

@@ -21,7 +21,7 @@ ANSWERS = {  # and what separates several in one cell
 
 
 class QuestionsImporter(RowImporter):
-    """OpenAudioBench, Llama Questions, VoiceBench and the like."""
+    """Reads test sets such as OpenAudioBench, Llama Questions and VoiceBench."""
 
     def claims(self, names: Set[str]) -> bool:
         is_another = not names.isdisjoint({"messages", "audio_filepath", "question_audio", "user_audio", "reply"})
@@ -42,4 +42,6 @@ class QuestionsImporter(RowImporter):
             reply = Answer("assistant", answers[0], answers=tuple(dict.fromkeys(answers)))
         else:
             raise BadField(next((each for each in ANSWERS if each in row), "answer"), "it is missing or empty")
-        return [Record(fields.text(row, "id") or name or "", (Message("user", None, question, audio), reply))]
+        return [
+            Record(fields.text(row, "id") or name or "", (Message("user", transcript=question, audio=audio), reply))
+        ]

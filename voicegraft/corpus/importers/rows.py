@@ -1,14 +1,14 @@
 """Rows of named fields, streamed from JSON, JSON Lines, Parquet and tables as people save them."""
 
 import csv
-import gzip
+import io
 import json
 import re
 import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import contextmanager, suppress
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,14 +16,15 @@ import ijson
 import pyarrow
 import pyarrow.parquet
 
+from voicegraft.corpus.importers.limits import MAX_JSON_DEPTH, MAX_ROW_CHARACTERS, unpack_gzip
 from voicegraft.errors import VoicegraftError
 
 Row = dict[str, Any]
 Located = tuple[str, Row | str]  # where, and the row or what is wrong with it
-MAX_LINE_CHARACTERS = 16_000_000
+DEPTH_CHANGES = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 MAX_LINES_ABOVE_HEADER = 50
 MAX_LINES_IN_A_ROW = 1000
-csv.field_size_limit(MAX_LINE_CHARACTERS)
+csv.field_size_limit(MAX_ROW_CHARACTERS)
 
 
 def field_name(typed: str) -> str:
@@ -43,10 +44,11 @@ def read_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool], 
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding=encoding) as file:
-            yield file
+        with path.open("rb") as stored:
+            content = unpack_gzip(path, stored) if path.suffix.lower() == ".gz" else stored
+            with io.TextIOWrapper(content, encoding=encoding) as file:
+                yield file
     except UnicodeError as error:
         raise VoicegraftError(
             f"{path} is not {encoding.removesuffix('-sig')} text. Save it as UTF-8, or give --encoding, such as cp1252 "
@@ -58,9 +60,9 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
 
 def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), start=1):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise VoicegraftError(f"{path}, line {number} is over {MAX_LINE_CHARACTERS:,} characters long.")
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""), start=1):
+            if len(line) == MAX_ROW_CHARACTERS:
+                raise VoicegraftError(f"{path}, line {number} is over {MAX_ROW_CHARACTERS:,} characters long.")
             yield number, line
 
 
@@ -87,17 +89,7 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Located]:
         is_array = head.lstrip().startswith("[")
         spans_lines = re.match(r"\s*\{(.*[\[{,])?\s*\n", head)
         if is_array or spans_lines:
-            chunks = (chunk.encode() for chunk in chain([head], iter(lambda: file.read(1 << 16), "")))
-            number = 0
-            try:
-                values = ijson.items(
-                    ijson.from_iter(chunks), "item" if is_array else "", multiple_values=True, use_float=True
-                )
-                for number, value in enumerate(values, start=1):
-                    yield f"item {number}", _named(value)
-            except ijson.JSONError as error:
-                reason = str(error).splitlines()[0]
-                raise VoicegraftError(f"{path} is not valid JSON after item {number}: {reason}") from error
+            yield from _json_items(path, chain([head], iter(lambda: file.read(1 << 16), "")), is_array)
             return
     for number, line in numbered_lines(path, encoding):
         if line.strip():
@@ -105,6 +97,41 @@ def _json_rows(path: Path, encoding: str) -> Iterator[Located]:
                 yield f"line {number}", _named(json.loads(line))
             except (ValueError, RecursionError) as error:
                 yield f"line {number}", f"not one JSON object ({getattr(error, 'msg', error)})"
+
+
+def _json_items(path: Path, chunks: Iterable[str], is_array: bool) -> Iterator[Located]:
+    """Yields the items of a JSON array, or objects that follow each other over many lines."""
+    number = 0
+    characters = 0  # since the last item
+
+    def within_limits() -> Iterator[bytes]:
+        # ijson's items take memory by the square of their depth, so a parser that builds nothing looks first.
+        nonlocal characters
+        events = ijson.sendable_list()
+        scout = ijson.basic_parse_coro(events, multiple_values=True, use_float=True)
+        depths = [0]
+        for chunk in chunks:
+            data = chunk.encode()
+            with suppress(ijson.JSONError, StopIteration):  # the real parser reports it, with the right item
+                scout.send(data)
+            depths = list(accumulate((DEPTH_CHANGES.get(event, 0) for event, _ in events), initial=depths[-1]))
+            events.clear()
+            characters += len(chunk)
+            if max(depths) > MAX_JSON_DEPTH:
+                raise VoicegraftError(f"{path} is nested over {MAX_JSON_DEPTH} levels deep, after item {number}.")
+            if characters > MAX_ROW_CHARACTERS:
+                raise VoicegraftError(f"{path}, item {number + 1} is over {MAX_ROW_CHARACTERS:,} characters long.")
+            yield data
+
+    try:
+        prefix = "item" if is_array else ""
+        for value in ijson.items(ijson.from_iter(within_limits()), prefix, multiple_values=True, use_float=True):
+            number += 1
+            characters = 0
+            yield f"item {number}", _named(value)
+    except ijson.JSONError as error:
+        reason = str(error).splitlines()[0]
+        raise VoicegraftError(f"{path} is not valid JSON after item {number}: {reason}") from error
 
 
 def _table_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool], quoted: bool) -> Iterator[Located]:
@@ -129,7 +156,7 @@ def _table_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool]
             yield f"line {number}", dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
 
 
-def _cells(lines: Any, separator: str, strict: bool = False) -> list[str]:
+def _cells(lines: Iterable[str], separator: str, strict: bool = False) -> list[str]:
     return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), [])
 
 
@@ -147,7 +174,8 @@ def _table_records(
 
     while first := ahead.popleft() if ahead else next(lines, None):
         number, line = first
-        bare, taken = line.rstrip("\n").split(separator), [first]
+        bare = line.rstrip("\n").split(separator)
+        taken = [first]
         if not quoted or '"' not in line:
             yield number, bare
             continue

@@ -7,26 +7,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from voicegraft.corpus.importers import fields
-from voicegraft.corpus.importers.archives import AUDIO_SUFFIXES, is_tar, tar_members
+from voicegraft.corpus.importers.archives import AUDIO_SUFFIXES, Member, is_tar, tar_members
 from voicegraft.corpus.importers.base import Importer, ImportOptions, Place, RowImporter
+from voicegraft.corpus.importers.limits import MAX_ROW_CHARACTERS
 from voicegraft.corpus.importers.rows import Row, numbered_lines
 from voicegraft.corpus.records import AudioSource, BadField, BadRow, Message, Record, utterance
+from voicegraft.errors import VoicegraftError
 
 TEXT_SUFFIXES = (".json", ".txt", ".lab")
 
 
 class NemoImporter(RowImporter):
+    """Reads NeMo manifests: an utterance's `text`, or a `context` with its `answer`."""
+
     def claims(self, names: Set[str]) -> bool:
         return "audio_filepath" in names
 
     def convert(self, row: Row, place: Place) -> list[Record]:
-        whole, offset = place.required_audio(row, "audio_filepath"), fields.seconds(row, "offset")
+        whole = place.required_audio(row, "audio_filepath")
+        offset = fields.seconds(row, "offset")
         duration = fields.seconds(row, "duration") or None  # of a whole file, it is often a large placeholder
         audio = replace(whole, start=offset or 0.0, duration=duration, may_be_shorter=not offset)
         if answer := fields.text(row, "answer"):
             context = fields.text(row, "context") or fields.text(row, "question")
             messages: tuple[Message, ...] = (
-                Message("user", context, fields.text(row, "text"), audio),
+                Message("user", content=context, transcript=fields.text(row, "text"), audio=audio),
                 Message("assistant", answer),
             )
         else:
@@ -38,7 +43,7 @@ class NemoImporter(RowImporter):
 
 
 class CommonVoiceImporter(RowImporter):
-    """Also CoVoST-2, whose translation is the reply unless `--task` asks for the sentence itself."""
+    """Reads Common Voice, and CoVoST-2, whose translation is the reply unless `--task` asks for the sentence."""
 
     quoted = False
 
@@ -46,7 +51,8 @@ class CommonVoiceImporter(RowImporter):
         return {"path", "sentence"} <= names
 
     def convert(self, row: Row, place: Place) -> list[Record]:
-        name, sentence = fields.required_text(row, "path"), fields.required_text(row, "sentence")
+        name = fields.required_text(row, "path")
+        sentence = fields.required_text(row, "sentence")
         file = name if Path(name).suffix else f"{name}.mp3"
         audio = AudioSource(place.locate(file if "/" in file else f"clips/{file}"), field="path")
         if "translation" in row and place.options.task is None:
@@ -56,6 +62,8 @@ class CommonVoiceImporter(RowImporter):
 
 
 class LJSpeechImporter(Importer):
+    """Reads LJ Speech's layout: `metadata.csv`, with cells between bars, beside `wavs/`."""
+
     def recognises(self, path: Path, options: ImportOptions) -> bool:
         table = _metadata(path)
         if not table.is_file() or table.suffix.lower() != ".csv":
@@ -85,23 +93,26 @@ def _wav(name: str, place: Place) -> Path:
     return place.locate(f"wavs/{name.strip()[:200].removesuffix('.wav')}.wav")
 
 
-def _paired(
-    key: str, audio: AudioSource, suffix: str, text: bytes, origin: str, options: ImportOptions
-) -> Record | BadRow:
+def _paired(audio: AudioSource, text: Member, origin: str, options: ImportOptions) -> Record | BadRow:
+    """Makes a row of a recording and the text file that goes with it."""
     try:
-        decoded = text.decode(options.encoding)
-        row = json.loads(decoded) if suffix == ".json" else {"text": " ".join(decoded.splitlines())}
+        decoded = text.data.decode(options.encoding)
+        row = json.loads(decoded) if text.suffix == ".json" else {"text": " ".join(decoded.splitlines())}
         if not isinstance(row, dict):
             raise BadField("text", "expected a JSON object")
-        return Record(
-            key, utterance(options.task, fields.required_text(row, "text"), audio, fields.text(row, "speaker")), origin
-        )
-    except (BadField, ValueError) as error:
-        return BadRow(origin, f"its {suffix} file: {error}")
+        messages = utterance(options.task, fields.required_text(row, "text"), audio, fields.text(row, "speaker"))
+    except (BadField, ValueError, RecursionError) as error:
+        return BadRow(origin, f"its {text.suffix} file: {error}")
+    return Record(text.key, messages, origin)
+
+
+def _require_short(name: str, size: int) -> None:
+    if size > MAX_ROW_CHARACTERS:
+        raise VoicegraftError(f"{name} is over {MAX_ROW_CHARACTERS:,} bytes, too long for the text of one recording.")
 
 
 class AudioTarImporter(Importer):
-    """Emilia, WeNet and the like: `KEY.mp3` with `KEY.json`, or `KEY.wav` with `KEY.txt`."""
+    """Reads tars such as Emilia's and WeNet's: `KEY.mp3` with `KEY.json`, or `KEY.wav` with `KEY.txt`."""
 
     def recognises(self, path: Path, options: ImportOptions) -> bool:
         return bool(_tars(path)) and not (path.is_dir() and any(path.glob("cuts.*.jsonl*")))
@@ -109,20 +120,22 @@ class AudioTarImporter(Importer):
     def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
         for tar in _tars(path):
             # The texts come first, in a pass of their own, since a file may lie far from its audio.
-            texts = {
-                key: (suffix, data)
-                for key, suffix, data in sorted(m for m in tar_members(tar) if m[1] in TEXT_SUFFIXES)
-            }
-            for key, suffix, data in tar_members(tar):
-                if suffix in AUDIO_SUFFIXES:
-                    origin = f"{tar}, {key}{suffix}"
-                    text = texts.pop(key, None)
-                    yield (
-                        _paired(key, AudioSource(data), *text, origin, options)
-                        if text
-                        else BadRow(origin, "it has no text")
-                    )
-            yield from (BadRow(f"{tar}, {key}{suffix}", "it has no audio") for key, (suffix, _) in texts.items())
+            texts = {member.key: member for member in sorted(_text_members(tar))}
+            for member in tar_members(tar):
+                if member.suffix in AUDIO_SUFFIXES:
+                    origin = f"{tar}, {member.key}{member.suffix}"
+                    if text := texts.pop(member.key, None):
+                        yield _paired(AudioSource(member.data), text, origin, options)
+                    else:
+                        yield BadRow(origin, "it has no text")
+            yield from (BadRow(f"{tar}, {text.key}{text.suffix}", "it has no audio") for text in texts.values())
+
+
+def _text_members(tar: Path) -> Iterator[Member]:
+    for member in tar_members(tar):
+        if member.suffix in TEXT_SUFFIXES:
+            _require_short(f"{member.key}{member.suffix} in {tar}", len(member.data))
+            yield member
 
 
 def _tars(path: Path) -> list[Path]:
@@ -130,7 +143,7 @@ def _tars(path: Path) -> list[Path]:
 
 
 class RecordingsImporter(Importer):
-    """A folder tree of recordings, each beside a `.txt`, `.lab` or `.json` file of the same name."""
+    """Reads a folder tree of recordings, each beside a `.txt`, `.lab` or `.json` file of the same name."""
 
     def recognises(self, path: Path, options: ImportOptions) -> bool:
         return path.is_dir() and not _metadata(path).exists() and any(_text_beside(file) for file in _recordings(path))
@@ -139,7 +152,10 @@ class RecordingsImporter(Importer):
         for file in _recordings(path):
             if text := _text_beside(file):
                 key = file.relative_to(path).with_suffix("").as_posix()
-                yield _paired(key, AudioSource(file), text.suffix.lower(), text.read_bytes(), str(file), options)
+                _require_short(str(text), text.stat().st_size)
+                yield _paired(
+                    AudioSource(file), Member(key, text.suffix.lower(), text.read_bytes()), str(file), options
+                )
             else:
                 yield BadRow(str(file), f"it has no {file.stem}.txt beside it")
 

@@ -1,0 +1,3 @@
+"""What the browser's fake microphone plays."""
+
+MICROPHONE_PITCH = 700
