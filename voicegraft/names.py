@@ -5,7 +5,7 @@ import unicodedata
 
 from voicegraft.errors import VoicegraftError
 
-WHISPER_SPELLINGS = {"jv": "jw", "nb": "no", "cmn": "zh", "fil": "tl"}  # of ISO codes that Whisper has under another
+WHISPER_SPELLINGS = {"jv": "jw", "nb": "no", "cmn": "zh", "fil": "tl"}  # Whisper's own codes for these ISO ones
 
 
 def keyword(typed: str) -> str:

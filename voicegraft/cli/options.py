@@ -43,13 +43,19 @@ def launched_placement(device: torch.device) -> Placement:
     launcher = next((each for each in (TORCHRUN, SRUN) if os.environ.keys() >= set(each)), None)
     if launcher is None:
         return Placement(Share(), device)
-    rank, world_size, local_rank = (int(os.environ[name]) if os.environ[name].isdecimal() else -1 for name in launcher)
+    rank = _environment_number(launcher.rank)
+    world_size = _environment_number(launcher.world_size)
+    local_rank = _environment_number(launcher.local_rank)
     if not 0 <= rank < world_size <= MAX_RANKS or local_rank < 0:
         shown = ", ".join(f"{name}={os.environ[name]}" for name in launcher)
         raise VoicegraftError(f"The environment has {shown}, which is no rank of any job. Unset them, or mend them.")
     if device.type == "cuda" and world_size > 1:
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
     return Placement(Share(rank=rank, world_size=world_size), device)
+
+
+def _environment_number(name: str) -> int:
+    return int(os.environ[name]) if os.environ[name].isdecimal() else -1
 
 
 def valid_text(text: str) -> str:

@@ -76,7 +76,8 @@ class LJSpeechImporter(Importer):
         table = _metadata(path)
         for number, line in numbered_lines(table, options.encoding):
             origin = f"{table}, line {number}"
-            name, *texts = (fields.text({"text": cell}, "text") for cell in line.split("|"))  # its quotes are bare
+            cells = [fields.text({"text": cell}, "text") for cell in line.split("|")]  # its quotes are bare
+            name, *texts = cells
             if name and len(texts) <= 2 and (text := next(filter(None, reversed(texts)), None)):
                 yield Record(
                     name, utterance(options.task, text, AudioSource(_wav(name, Place(table, options)))), origin
