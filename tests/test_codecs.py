@@ -1,6 +1,7 @@
 """Mimi with its real weights; DAC, EnCodec and S3 with small random ones."""
 
 import random
+import re
 from itertools import islice
 
 import pytest
@@ -86,6 +87,36 @@ def test_s3_versions_are_told_apart_and_no_program_travels_with_the_tokens():
     assert codec.identity.spec["init_args"] == {"version": 2}
     with pytest.raises(VoicegraftError, match="decoder is not set up"):
         codec.identity.load().decode(torch.tensor([1, 2]))
+
+
+@pytest.fixture
+def decoder_setup(tmp_path):
+    """Every path is right, but the repository holds no code."""
+    for package in ("cosyvoice", "third_party/Matcha-TTS/matcha"):
+        (tmp_path / "repository" / package).mkdir(parents=True)
+    (tmp_path / "weights").mkdir()
+    for name in ("cosyvoice2.yaml", "flow.pt", "hift.pt", "campplus.onnx", "speech_tokenizer_v2.onnx"):
+        (tmp_path / "weights" / name).touch()
+    tone(1.5).save_wav(tmp_path / "voice.wav")
+    places = {"repository": "repository", "model_dir": "weights", "voice": "voice.wav"}
+    return {argument: str(tmp_path / name) for argument, name in places.items()}
+
+
+@pytest.mark.parametrize("argument", ["repository", "model_dir", "voice", "python"])
+@pytest.mark.parametrize("wrong", ["absent", "repository/cosyvoice"])
+def test_a_mistyped_decoder_path_is_refused_by_name_in_one_line(tmp_path, decoder_setup, argument, wrong):
+    codec = CosyVoiceCodec(**decoder_setup | {argument: str(tmp_path / wrong)})
+    with pytest.raises(VoicegraftError, match=re.escape(f"The codec's {argument}={tmp_path / wrong} ")) as refusal:
+        codec.decode(torch.tensor([1, 2]))
+    assert "\n" not in str(refusal.value)
+
+
+def test_an_interpreter_without_the_requirements_is_named_in_one_line(tmp_path, decoder_setup):
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nprintf 'Traceback:\\n  a line\\nNo module named whisper\\n' >&2\nexit 1\n")
+    python.chmod(0o755)
+    with pytest.raises(VoicegraftError, match=f"^[^\n]*python={re.escape(str(python))}.*No module named whisper$"):
+        CosyVoiceCodec(**decoder_setup, python=str(python)).decode(torch.tensor([1, 2]))
 
 
 def test_streamed_mimi_equals_a_whole_decode():

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from voicegraft.audio import Audio
 from voicegraft.component import Component
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import VoicegraftError, require_positive, require_range
 
 
 @dataclass(frozen=True)
 class CodecIdentity:
-    """Travels with shards and models. Tokens are interchangeable only between equal identities."""
+    """An identity travels with shards and models. Tokens are interchangeable only between equal identities."""
 
     name: str = field(compare=False)  # a copy of the same weights under another name is the same codec
     revision: str  # a fingerprint of the weights
@@ -23,6 +23,11 @@ class CodecIdentity:
     codebook_size: int
     frame_rate: float
     spec: dict[str, Any] = field(compare=False, default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_range(f"The codebooks of the codec {self.name}", self.codebooks, least=1)
+        require_range(f"The codebook_size of the codec {self.name}", self.codebook_size, least=1)
+        require_positive(f"The frame_rate of the codec {self.name}", self.frame_rate)
 
     @property
     def vocabulary(self) -> int:
@@ -42,32 +47,34 @@ class CodecIdentity:
             )
 
     def load(self, given: "Codec | None" = None) -> "Codec":
-        """The codec that was recorded, or the user's own set-up of the same one."""
+        """Returns the codec that was recorded, or the user's own set-up of the same one."""
         codec = given or Codec.from_spec(self.spec)
         self.require_same(codec.identity, "the model", "--codec" if given else "This machine")
         return codec
 
 
 class Codec(Component, ABC):
-    """A frozen codec. Models see its codebooks as one flat stream: frame by frame, with an id offset per codebook."""
+    """Models see a frozen codec's codebooks as one flat stream: frame by frame, with an id offset per codebook."""
 
     @property
     @abstractmethod
-    def identity(self) -> CodecIdentity: ...
+    def identity(self) -> CodecIdentity:
+        """This names the weights and sizes, so that tokens of another codec are refused."""
 
     @abstractmethod
     def encode_frames(self, audio: Audio) -> Tensor:
-        """Codes of shape [frames, codebooks], each below the codebook size."""
+        """Returns codes of shape [frames, codebooks], each below the codebook size."""
 
     @abstractmethod
-    def decode_frames(self, codes: Tensor) -> Audio: ...
+    def decode_frames(self, codes: Tensor) -> Audio:
+        """Turns codes of shape [frames, codebooks] into sound."""
 
     def to(self, device: torch.device) -> None:
-        """Move the weights, if there are any."""
+        """Moves the weights, if there are any."""
 
     @property
     def decoder_problem(self) -> str | None:
-        """Why tokens cannot be turned back into sound, if they cannot. Training does not need them to be."""
+        """Says why tokens cannot be turned back into sound, if they cannot. Training does not need them to be."""
         return None
 
     def encode_batch(self, audios: Sequence[Audio]) -> list[Tensor]:
@@ -91,7 +98,7 @@ class Codec(Component, ABC):
         return SoundStream(self)
 
     def decode_stream(self, chunks: Iterable[Tensor]) -> Iterator[Audio]:
-        """Sound as the tokens come. Each chunk is whole frames."""
+        """Yields sound as the tokens come. Each chunk is whole frames."""
         stream = self.open_stream()
         for chunk in chunks:
             yield from stream.push(chunk)
@@ -105,7 +112,8 @@ class SoundStream:
     """Decodes one reply. This one waits for its end, so that the sound is that of a whole decode."""
 
     def __init__(self, codec: Codec) -> None:
-        self._codec, self._held = codec, list[Tensor]()
+        self._codec = codec
+        self._held = list[Tensor]()
 
     def push(self, tokens: Tensor) -> Iterator[Audio]:
         """Takes whole frames, and gives any sound that is ready."""

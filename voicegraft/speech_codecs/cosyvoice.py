@@ -1,6 +1,7 @@
 """CosyVoice's S3 tokens, the papers' codec: `s3tokenizer` encodes, and the official CosyVoice code decodes."""
 
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,16 +18,28 @@ from voicegraft.audio import HEARING_RATE, Audio, read_audio
 from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs.base import Codec, CodecIdentity, SoundStream
 
-# By version: s3tokenizer's name for the weights, whose checksum it verifies; the codebook size; tokens a second.
+
+class _Tokenizer(NamedTuple):
+    name: str  # s3tokenizer's, for weights whose checksum it verifies
+    codebook_size: int
+    frame_rate: int
+
+
 TOKENIZERS = {
-    1: ("speech_tokenizer_v1", 4096, 50),
-    2: ("speech_tokenizer_v2_25hz", 6561, 25),
-    3: ("speech_tokenizer_v3_25hz", 6561, 25),
+    1: _Tokenizer("speech_tokenizer_v1", codebook_size=4096, frame_rate=50),
+    2: _Tokenizer("speech_tokenizer_v2_25hz", codebook_size=6561, frame_rate=25),
+    3: _Tokenizer("speech_tokenizer_v3_25hz", codebook_size=6561, frame_rate=25),
 }
-VOICE_SECONDS, SAMPLE_RATE, BATCH = 30, 24_000, 16
+VOICE_SECONDS = 30
+SAMPLE_RATE = 24_000
+BATCH = 16
+EXIT_SECONDS = 10
+MODEL_FILES = ("cosyvoice2.yaml", "flow.pt", "hift.pt", "campplus.onnx", "speech_tokenizer_v2.onnx")
 
 
 class CosyVoiceCodec(Codec):
+    """S3 tokens have one codebook and carry no voice, so decoding takes the voice from a recording."""
+
     def __init__(
         self,
         version: Literal[1, 2, 3] = 2,
@@ -46,8 +59,12 @@ class CosyVoiceCodec(Codec):
         """
         if version not in TOKENIZERS:
             raise VoicegraftError(f"CosyVoice has the versions {list(TOKENIZERS)}, not {version}.")
-        self.version, self.repository, self.model_dir, self.voice = version, repository, model_dir, voice
-        self.python, self._device = python or sys.executable, torch.device("cpu")
+        self.version = version
+        self.repository = repository
+        self.model_dir = model_dir
+        self.voice = voice
+        self.python = python or sys.executable
+        self._device = torch.device("cpu")
 
     def spec(self) -> dict[str, Any]:
         # The other arguments name programs to run, and so must come from the user, never from shards or a model.
@@ -55,8 +72,15 @@ class CosyVoiceCodec(Codec):
 
     @cached_property
     def identity(self) -> CodecIdentity:
-        tokenizer, size, rate = TOKENIZERS[self.version]
-        return CodecIdentity(f"cosyvoice{self.version}", tokenizer, 1, size, rate, self.spec())
+        tokenizer = TOKENIZERS[self.version]
+        return CodecIdentity(
+            name=f"cosyvoice{self.version}",
+            revision=tokenizer.name,
+            codebooks=1,
+            codebook_size=tokenizer.codebook_size,
+            frame_rate=tokenizer.frame_rate,
+            spec=self.spec(),
+        )
 
     def to(self, device: torch.device) -> None:
         self._device = device
@@ -115,21 +139,42 @@ class CosyVoiceCodec(Codec):
         if problem := self.decoder_problem:
             raise VoicegraftError(f"{problem}.")
         assert self.repository and self.model_dir and self.voice
-        for needed in (Path(self.repository, "cosyvoice"), Path(self.repository, "third_party/Matcha-TTS/matcha")):
-            if not needed.is_dir():
-                raise VoicegraftError(f"{needed} is missing. Clone CosyVoice with --recursive.")
-        voice = read_audio(Path(self.voice))
-        if not 1 <= voice.seconds <= VOICE_SECONDS:
-            raise VoicegraftError(f"The voice in {self.voice} must last from 1 to {VOICE_SECONDS} s.")
-        return _DecoderProcess(self.python, self.repository, self.model_dir, voice)
+        # On the command line, a name of digits arrives as a number.
+        repository, model_dir, voice, python = map(str, (self.repository, self.model_dir, self.voice, self.python))
+        packages = ("cosyvoice", "third_party/Matcha-TTS/matcha")
+        _require_folder("repository", repository, packages, advice="Clone CosyVoice there with --recursive")
+        _require_folder("model_dir", model_dir, MODEL_FILES, advice="Download all of CosyVoice2-0.5B there")
+        if not shutil.which(python):
+            raise VoicegraftError(
+                f"The codec's python={python} is not a program. Name the interpreter that has CosyVoice's requirements."
+            )
+        return _DecoderProcess(python=python, repository=repository, model_dir=model_dir, voice=_read_voice(voice))
+
+
+def _require_folder(argument: str, folder: str, contents: Sequence[str], advice: str) -> None:
+    if not Path(folder).is_dir():
+        raise VoicegraftError(f"The codec's {argument}={folder} is not a folder. Correct the path.")
+    if missing := [name for name in contents if not Path(folder, name).exists()]:
+        raise VoicegraftError(f"The codec's {argument}={folder} lacks {', '.join(missing)}. {advice}.")
+
+
+def _read_voice(path: str) -> Audio:
+    try:
+        voice = read_audio(Path(path))
+    except VoicegraftError as error:
+        raise VoicegraftError(f"The codec's voice={path} cannot be used: {error}.") from error
+    if not 1 <= voice.seconds <= VOICE_SECONDS:
+        raise VoicegraftError(f"The codec's voice={path} must last from 1 to {VOICE_SECONDS} s.")
+    return voice
 
 
 class _CosyVoiceStream(SoundStream):
-    """Close to a whole decode, not equal: each chunk sees less of the future."""
+    """The sound is close to a whole decode, but not equal: each chunk sees less of the future."""
 
     def __init__(self, codec: Codec, decoder: "_DecoderProcess") -> None:
         super().__init__(codec)
-        self._decoder, decoder.stream = decoder, self
+        self._decoder = decoder
+        decoder.stream = self
         decoder.send([], "start")
 
     def push(self, tokens: Tensor) -> Iterator[Audio]:
@@ -150,13 +195,14 @@ class _DecoderProcess:
 
     stream: SoundStream | None = None
 
-    def __init__(self, python: str, repository: str, model_dir: str, voice: Audio) -> None:
+    def __init__(self, *, python: str, repository: str, model_dir: str, voice: Audio) -> None:
+        self._setup = f"python={python}, repository={repository} and model_dir={model_dir}"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         command = [python, str(Path(__file__).with_name("cosyvoice_worker.py")), repository, model_dir]
         try:
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         except OSError as error:
-            raise VoicegraftError(f"Cannot run CosyVoice's interpreter {python}: {error.strerror}.") from error
+            raise VoicegraftError(f"The codec's python={python} cannot be run: {error.strerror}.") from error
         weakref.finalize(self, self._process.kill)
         self._request({str(rate): voice.at_rate(rate).tolist() for rate in (HEARING_RATE, SAMPLE_RATE)})
 
@@ -170,8 +216,16 @@ class _DecoderProcess:
             self._process.stdin.flush()
             data = bytearray(self._process.stdout.read(4 * int(self._process.stdout.readline())))
         except (BrokenPipeError, ValueError) as error:
-            self._process.wait()
-            self._log.seek(0)
-            last_lines = "\n".join(self._log.read().decode(errors="replace").splitlines()[-3:])
-            raise VoicegraftError(f"CosyVoice's decoder stopped:\n{last_lines}") from error
+            raise VoicegraftError(f"CosyVoice's decoder stopped, with {self._setup}: {self._last_words()}") from error
         return Audio(torch.frombuffer(data, dtype=torch.float32) if data else torch.zeros(0), SAMPLE_RATE)
+
+    def _last_words(self) -> str:
+        """Ends the process, and returns the last line of its log."""
+        try:
+            self._process.wait(EXIT_SECONDS)
+        except subprocess.TimeoutExpired:  # a program that is no Python may answer nonsense and live on
+            self._process.kill()
+            self._process.wait()
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return lines[-1] if lines else f"it ended with the code {self._process.returncode} and no message."

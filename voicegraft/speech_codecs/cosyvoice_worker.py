@@ -16,6 +16,8 @@ CHUNK_TOKENS = 25  # the flow was trained on chunks of this many, counted from t
 
 
 class Decoder:
+    """Turns S3 tokens into 24 kHz sound in one voice, whole or as a stream."""
+
     def __init__(self, model_dir: Path, voice: dict[str, list[float]]) -> None:
         import onnxruntime
         import torch
@@ -38,7 +40,8 @@ class Decoder:
             return torch.from_numpy(network.run(None, feed)[0]).reshape(1, -1)
 
         narrow, wide = (torch.tensor([voice[rate]]) for rate in ("16000", "24000"))
-        mel, bank = whisper.log_mel_spectrogram(narrow, n_mels=128), kaldi.fbank(narrow, num_mel_bins=80, dither=0)
+        mel = whisper.log_mel_spectrogram(narrow, n_mels=128)
+        bank = kaldi.fbank(narrow, num_mel_bins=80, dither=0)
         tokens = infer("speech_tokenizer_v2.onnx", mel, torch.tensor([mel.shape[2]], dtype=torch.int32))
         frames = parts["feat_extractor"](wide).transpose(1, 2)
         length = min(tokens.shape[1], frames.shape[1] // 2)  # two frames for each token
@@ -55,16 +58,20 @@ class Decoder:
             self.model.hift_cache_dict["whole"] = None
             return self._sound(tokens, 0, "whole", finalize=True)
         if action == "start":
-            self.tokens, self.spoken, self.model.hift_cache_dict[STREAM] = [], 0, None
+            self.tokens = []
+            self.spoken = 0
+            self.model.hift_cache_dict[STREAM] = None
         self.tokens += tokens
         if action == "end":
             return self._sound(self.tokens, self.spoken, STREAM, finalize=True) if self.tokens else b""
-        lookahead, voice_tokens = self.model.flow.pre_lookahead_len, self.voice["prompt_token"].shape[1]
+        lookahead = self.model.flow.pre_lookahead_len
+        voice_tokens = self.voice["prompt_token"].shape[1]
         usable = len(self.tokens) - lookahead
         usable -= (voice_tokens + usable) % CHUNK_TOKENS
         if usable - self.spoken < CHUNK_TOKENS:
             return b""
-        start, self.spoken = self.spoken, usable
+        start = self.spoken
+        self.spoken = usable
         return self._sound(self.tokens[: usable + lookahead], start, STREAM, finalize=False)
 
     def _sound(self, tokens: list[int], start: int, name: str, finalize: bool) -> bytes:

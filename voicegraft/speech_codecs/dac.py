@@ -1,15 +1,21 @@
 """The Descript Audio Codec."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from voicegraft.speech_codecs.pretrained_codec import PretrainedCodec
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 class DacCodec(PretrainedCodec):
-    model_class, is_causal = "DacModel", False
+    """DAC is a residual codec that looks ahead, so a reply is decoded once it has ended."""
+
+    model_class = "DacModel"
+    is_causal = False
 
     def __init__(self, codebooks: int = 4, name: str = "descript/dac_16khz", revision: str | None = None) -> None:
         super().__init__(codebooks, name, revision)
@@ -18,7 +24,7 @@ class DacCodec(PretrainedCodec):
     def hop(self) -> int:
         return math.prod(self.model.config.downsampling_ratios)
 
-    def available_codebooks(self, config: Any) -> int:
+    def available_codebooks(self, config: "PreTrainedConfig") -> int:
         return config.n_codebooks
 
     def _encode(self, waveforms: Tensor) -> Tensor:

@@ -1,17 +1,22 @@
 """Meta's EnCodec, in its mono form."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs.pretrained_codec import PretrainedCodec
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 class EncodecCodec(PretrainedCodec):
-    # Its reflected padding looks ahead at the start of a clip.
-    model_class, is_causal = "EncodecModel", False
+    """EnCodec is a residual codec. Only its mono models, whose tokens alone describe the sound, can be used."""
+
+    model_class = "EncodecModel"
+    is_causal = False  # its reflected padding looks ahead at the start of a clip
 
     def __init__(self, codebooks: int = 4, name: str = "facebook/encodec_24khz", revision: str | None = None) -> None:
         super().__init__(codebooks, name, revision)
@@ -20,7 +25,7 @@ class EncodecCodec(PretrainedCodec):
     def hop(self) -> int:
         return math.prod(self.model.config.upsampling_ratios)
 
-    def available_codebooks(self, config: Any) -> int:
+    def available_codebooks(self, config: "PreTrainedConfig") -> int:
         if config.audio_channels != 1 or config.normalize or config.chunk_length_s:
             raise VoicegraftError(
                 f"{self.name} is stereo, chunked or scaled, so tokens alone do not describe its sound."

@@ -1,7 +1,7 @@
 """Kyutai's Mimi: 12.5 frames a second."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +10,19 @@ from voicegraft.audio import Audio
 from voicegraft.speech_codecs.base import SoundStream
 from voicegraft.speech_codecs.pretrained_codec import PretrainedCodec
 
-UPSAMPLER_FRAMES, SEANET_FRAMES = 1, 4  # how far back their convolutions see
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+# The convolutions of these two stages see so many frames back.
+UPSAMPLER_FRAMES = 1
+SEANET_FRAMES = 4
 
 
 class MimiCodec(PretrainedCodec):
-    model_class, is_causal = "MimiModel", True
+    """Mimi is a causal residual codec, so a reply can be heard while it is being made."""
+
+    model_class = "MimiModel"
+    is_causal = True
 
     def __init__(self, codebooks: int = 4, name: str = "kyutai/mimi", revision: str | None = None) -> None:
         """
@@ -29,7 +37,7 @@ class MimiCodec(PretrainedCodec):
     def hop(self) -> int:
         return round(self.model.config.sampling_rate / self.model.config.frame_rate)
 
-    def available_codebooks(self, config: Any) -> int:
+    def available_codebooks(self, config: "PreTrainedConfig") -> int:
         return config.num_quantizers
 
     def _encode(self, waveforms: Tensor) -> Tensor:
@@ -49,10 +57,12 @@ class _MimiStream(SoundStream):
         from transformers import DynamicCache
 
         super().__init__(codec)
-        self._model = model = codec.model
+        model = codec.model
+        self._model = model
         # transformers 5.27 moved the first two stages into `decoder`.
         stages = model.decoder if hasattr(model.decoder, "decoder_seanet") else model
-        self._upsampler, self._transformer = stages.upsample, stages.decoder_transformer
+        self._upsampler = stages.upsample
+        self._transformer = stages.decoder_transformer
         self._seanet = getattr(stages, "decoder_seanet", model.decoder)
         self._cache = DynamicCache(config=self._transformer.config)
         self._recent: dict[nn.Module, Tensor] = {}
@@ -67,7 +77,8 @@ class _MimiStream(SoundStream):
         yield Audio(samples.flatten().cpu(), self._model.config.sampling_rate)
 
     def _continue(self, stage: nn.Module, fresh: Tensor, context: int) -> Tensor:
-        """What a causal stage makes of `fresh`, [1, channels, time], after its earlier input."""
+        """Returns what a causal stage makes of `fresh`, [1, channels, time], after its earlier input."""
         joined = torch.cat([self._recent.get(stage, fresh[..., :0]), fresh], dim=2)
-        self._recent[stage], output = joined[..., -context:], stage(joined)
+        self._recent[stage] = joined[..., -context:]
+        output = stage(joined)
         return output[..., -fresh.shape[2] * (output.shape[2] // joined.shape[2]) :]
