@@ -6,12 +6,15 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from voicegraft.errors import VoicegraftError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # transformers 5.17 takes each weight with this in its name for the adapter's, and Phi-4 has some "for_speech".
 ADAPTER_NAME = "voicegraft"
@@ -29,11 +32,20 @@ def without_weights() -> Iterator[None]:
 
 
 def inference_dtype(device: torch.device) -> torch.dtype:
+    """Returns bf16 on a GPU that has it natively, and fp32 elsewhere."""
     return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float32
 
 
+def weight_dtype(name: str) -> torch.dtype:
+    """Reads the `dtype` argument of a pretrained part."""
+    dtype = getattr(torch, name, None)
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise VoicegraftError(f"A model's dtype must be float32 or bfloat16, not {name!r}.")
+    return dtype
+
+
 def load_pretrained(loader: Any, name: str, revision: str | None = None, **options: Any) -> Any:
-    """`loader.from_pretrained`, for a tokenizer, processor or config."""
+    """Calls `loader.from_pretrained`, never runs remote code, and explains a failure in one line."""
     try:
         return loader.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
@@ -41,21 +53,25 @@ def load_pretrained(loader: Any, name: str, revision: str | None = None, **optio
         raise VoicegraftError(f"Cannot load {name!r}, which must be a folder or a hub name: {reason}") from error
 
 
-def load_weights(loader: Any, name: str, revision: str | None = None, dtype: torch.dtype = torch.float32) -> Any:
-    """A model in eval mode."""
+def load_weights(
+    loader: Any, name: str, revision: str | None = None, dtype: torch.dtype = torch.float32
+) -> "PreTrainedModel":
+    """Loads a model in eval mode. `loader` is a model class or an auto class of transformers."""
     if _planning.get():
         from transformers import AutoConfig
 
         config = load_pretrained(getattr(loader, "config_class", None) or AutoConfig, name, revision)
         with torch.device("meta"):
-            return (getattr(loader, "from_config", None) or loader._from_config)(config, dtype=dtype).eval()
+            return getattr(loader, "from_config", loader)(config).to(dtype).eval()
     model, report = load_pretrained(loader, name, revision, dtype=dtype, output_loading_info=True)
     require_complete(name, report["missing_keys"])
     return model.eval()
 
 
-def load_with_adapter(loader: Any, name: str, revision: str | None, dtype: torch.dtype, adapter: str) -> Any:
-    """A model with the LoRA in its subfolder `adapter` switched on."""
+def load_with_adapter(
+    loader: Any, name: str, revision: str | None, dtype: torch.dtype, adapter: str
+) -> "PreTrainedModel":
+    """Loads a model with the LoRA in its subfolder `adapter` switched on."""
     from huggingface_hub import snapshot_download
 
     if _planning.get():
@@ -78,13 +94,13 @@ def load_with_adapter(loader: Any, name: str, revision: str | None, dtype: torch
 
 
 def require_complete(name: str, missing: Collection[str]) -> None:
-    """transformers fills missing weights at random."""
+    """Refuses a model with missing weights, which transformers would fill at random."""
     if missing:
         raise VoicegraftError(f"{name} lacks {len(missing)} weights, such as {min(missing)}.")
 
 
 def weights_fingerprint(model: nn.Module) -> str:
-    """A hash of 4,096 evenly spaced values of each weight. It ignores names, device and a cast to bf16."""
+    """Hashes 4,096 evenly spaced values of each weight. The result ignores names, device and a cast to bf16."""
     digests = []
     for parameter in (parameter for parameter in model.parameters() if not parameter.is_meta):
         values = parameter.detach().flatten()
@@ -93,7 +109,8 @@ def weights_fingerprint(model: nn.Module) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
 
 
-def decoder_layers(decoder: Any) -> list[nn.Module]:
+def decoder_layers(decoder: "PreTrainedModel") -> list[nn.Module]:
+    """Finds the stack of layers, whatever the architecture calls it."""
     depth = decoder.config.get_text_config().num_hidden_layers
     for module in decoder.modules():
         if isinstance(module, nn.ModuleList) and len(module) == depth:
@@ -102,6 +119,7 @@ def decoder_layers(decoder: Any) -> list[nn.Module]:
 
 
 def require_fingerprint(name: str, found: str, trained_with: str) -> None:
+    """Refuses pretrained weights other than those that a model was trained with."""
     if found != trained_with:
         raise VoicegraftError(
             f"The weights of {name} (fingerprint {found}) are not those this model was trained on ({trained_with}). "

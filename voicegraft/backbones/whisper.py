@@ -1,9 +1,10 @@
 """Whisper: speech in, its transcript or translation out. Each turn is a dialogue of its own."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,20 +14,29 @@ from voicegraft.backbones.base import Backbone, TextStream
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.pretrained import load_pretrained, load_weights
+from voicegraft.names import language_code
+from voicegraft.pretrained import load_pretrained, load_weights, weight_dtype
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, WhisperFeatureExtractor, WhisperProcessor
 
 WINDOW_SECONDS = 30
 FRAME_RATE = 50
+# Whisper puts no space before a text in these languages, even before digits or Latin letters, nor before these scripts.
+UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "my"})
+UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR", "KHMER", "TIBETAN")
 
 
-def log_mel(feature_extractor: Any, audios: Sequence[Audio]) -> Tensor:
-    """[clips, bins, 3000] in fp32, whatever the surrounding precision."""
+def log_mel(feature_extractor: "WhisperFeatureExtractor", audios: Sequence[Audio]) -> Tensor:
+    """Returns the spectrograms, [clips, bins, 3000], in fp32, whatever the surrounding precision."""
     waveforms = [audio.at_rate(HEARING_RATE).numpy() for audio in audios]
     with torch.autocast("cpu", enabled=False):
         return feature_extractor(waveforms, sampling_rate=HEARING_RATE, return_tensors="pt").input_features
 
 
 class WhisperBackbone(Backbone):
+    """Whisper's decoder is the language model, and its reply is the transcript or translation of up to 30 s."""
+
     has_memory = False
 
     def __init__(
@@ -42,24 +52,30 @@ class WhisperBackbone(Backbone):
             name: A hub name or a folder.
             revision: A hub revision.
             dtype: Of the frozen weights.
-            language: The code of the language that users speak.
+            language: The language that users speak, such as en, en-US or German.
             task: Whether the reply is the transcript or its English translation.
         """
-        self.name, self.revision, self.dtype, self.language, self.task = name, revision, dtype, language, task
+        if task not in ("transcribe", "translate"):
+            raise VoicegraftError(f"Whisper's task must be transcribe or translate, not {task!r}.")
+        self.name = name
+        self.revision = revision
+        self.dtype = dtype
+        self.language = language_code(language, "Whisper's language")
+        self.task = task
 
     def load(self) -> nn.Module:
         from transformers import WhisperForConditionalGeneration
 
-        return load_weights(WhisperForConditionalGeneration, self.name, self.revision, getattr(torch, self.dtype))
+        return load_weights(WhisperForConditionalGeneration, self.name, self.revision, weight_dtype(self.dtype))
 
     @cached_property
-    def processor(self) -> Any:
+    def processor(self) -> "WhisperProcessor":
         from transformers import WhisperProcessor
 
         return load_pretrained(WhisperProcessor, self.name, self.revision)
 
     @cached_property
-    def settings(self) -> Any:
+    def settings(self) -> "GenerationConfig":
         from transformers import GenerationConfig
 
         return load_pretrained(GenerationConfig, self.name, self.revision)
@@ -105,8 +121,19 @@ class WhisperBackbone(Backbone):
 
     def reply_ids(self, text: str) -> list[int]:
         tokenizer = self.processor.tokenizer
-        words = tokenizer.encode(f" {text}", add_special_tokens=False, split_special_tokens=True) if text else []
+        encode = partial(tokenizer.encode, add_special_tokens=False, split_special_tokens=True)
+        if not (text := text.lstrip()):
+            return [tokenizer.eos_token_id]
+        spaced = encode(f" {text}")
+        # Before some letters, such as Bengali's, the space is a token of its own, which decoding never writes first.
+        is_writable = spaced[0] not in (self.settings.begin_suppress_tokens or [])
+        words = spaced if is_writable and self._begins_with_space(text) else encode(text)
         return [*words, tokenizer.eos_token_id]
+
+    def _begins_with_space(self, text: str) -> bool:
+        if self.task_options.get("task") == "transcribe" and self.language in UNSPACED_LANGUAGES:
+            return False
+        return not unicodedata.name(text[0], "").startswith(UNSPACED_SCRIPTS)
 
     def text(self, token_ids: Sequence[int]) -> str:
         return self.processor.tokenizer.decode(list(token_ids), skip_special_tokens=True).strip()
@@ -115,7 +142,7 @@ class WhisperBackbone(Backbone):
         return log_mel(self.processor.feature_extractor, [audio]).to(self.device, self.model.dtype, non_blocking=True)
 
     def hear(self, clip: Clip) -> Tensor:
-        """[1, 1500, width]"""
+        """Returns the encoder's output, [1, 1500, width]."""
         return self.model.model.encoder(self.features(clip.audio))[0]
 
     @torch.no_grad()
@@ -148,7 +175,8 @@ class _WhisperStream(TextStream):
         self.cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
     def feed(self, passage: Passage) -> Tensor:
-        model, settings = self.backbone.model, self.backbone.settings
+        model = self.backbone.model
+        settings = self.backbone.settings
         suppressed = list(settings.suppress_tokens or [])
         if passage.clips:
             self.heard = self.backbone.hear(passage.clips[0])
