@@ -1,6 +1,7 @@
 """Adapters against the untouched transformers models."""
 
 import copy
+import re
 from itertools import islice
 
 import pytest
@@ -9,22 +10,12 @@ import torch
 import transformers
 
 from tests.support import tone
+from tests.support.language_models import ARCHITECTURES, LeakyBackbone, long_rope, saved_backbone
 from voicegraft.backbones import CausalLMBackbone, Modality, Passage, TinyBackbone, WhisperBackbone
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.corpus.shard_reader import ShardSet
-from voicegraft.errors import UnusableSample, VoicegraftError
-
-SMALL = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "eos_token_id": 256}
-LLAMA_LIKE = {"intermediate_size": 48, "num_key_value_heads": 1, "pad_token_id": 0}
-ARCHITECTURES = {
-    "gpt2": {},
-    "bloom": {},  # ALiBi: it ignores position ids, so packing would leak
-    "qwen3": LLAMA_LIKE | {"head_dim": 16},
-    "gemma2": LLAMA_LIKE | {"head_dim": 16, "sliding_window": 6},
-    "mistral": LLAMA_LIKE | {"sliding_window": 12},  # longer than a probe could see
-    "lfm2": LLAMA_LIKE | {"layer_types": ["conv", "full_attention", "conv"]},  # its convolutions would leak
-    "granite": LLAMA_LIKE | {"embedding_multiplier": 4.0, "logits_scaling": 2.0},
-}
+from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
+from voicegraft.kernels import self_check
 
 
 @pytest.fixture(scope="module")
@@ -35,15 +26,6 @@ def smol():
 @pytest.fixture(scope="module")
 def whisper():
     return WhisperBackbone("openai/whisper-tiny")
-
-
-def saved_backbone(folder, architecture):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(architecture, **SMALL, **ARCHITECTURES[architecture], bos_token_id=0)
-    config.initializer_range = 0.3
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    TinyBackbone().load_tokenizer().save_pretrained(folder)
-    return CausalLMBackbone(str(folder))
 
 
 def passage(backbone, user, reply):
@@ -71,11 +53,77 @@ def test_packed_taps_and_greedy_text_are_the_models_own(tmp_path, architecture):
     taps = backbone.reply_states([passages[:2], passages[2:]], [2])[0]
     torch.testing.assert_close(taps, torch.cat(wanted), atol=1e-3, rtol=1e-3)
 
-    assert backbone.isolates_packed_dialogues == (architecture in ("gpt2", "qwen3", "granite"))
+    assert backbone.isolates_packed_dialogues == (architecture in ("gpt2", "phi3", "qwen3", "granite"))
 
     user = Turn("user", "hello")
     reply = greedy(backbone, backbone.open_stream(), backbone.prompt(user, None, True), 8)
     assert reply and reply == backbone.reference_reply([user], 8)
+
+
+def test_a_real_model_in_bf16_gets_packed_attention():
+    assert CausalLMBackbone("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16").isolates_packed_dialogues
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("leak", [0.5, 1e-6])  # bf16 rounds the faint one away, but the model may then train in fp32
+def test_a_model_that_leaks_between_dialogues_is_refused_aloud(leak, dtype, capsys, monkeypatch):
+    monkeypatch.setattr(self_check, "refused", {})
+    assert not LeakyBackbone(leak, dtype).isolates_packed_dialogues
+    assert "one dialogue would leak into the next" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("architecture", "reason"), [("lfm2", "leak"), ("mistral", "windows"), ("bloom", "replaced")])
+def test_an_architecture_that_cannot_be_packed_is_refused_aloud_in_bf16(
+    tmp_path, architecture, reason, capsys, monkeypatch
+):
+    monkeypatch.setattr(self_check, "refused", {})
+    saved_backbone(tmp_path, architecture)
+    assert not CausalLMBackbone(str(tmp_path), dtype="bfloat16").isolates_packed_dialogues
+    assert re.search(f"Not using packed attention for {architecture}.*{reason}", capsys.readouterr().err)
+
+
+def test_running_out_of_memory_in_the_probe_is_not_taken_for_a_leak():
+    def run_out(layer, args, kwargs):
+        if "attention_scope" in kwargs:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    backbone = TinyBackbone()
+    backbone.layers[0].register_forward_pre_hook(run_out, with_kwargs=True)
+    with pytest.raises(torch.OutOfMemoryError):
+        _ = backbone.isolates_packed_dialogues
+
+
+DYNAMIC_ROPE = {
+    "max_position_embeddings": 32,
+    "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4},
+}
+CHANGING_FREQUENCIES = pytest.mark.parametrize(
+    ("architecture", "settings"), [("phi3", long_rope(switch=32)), ("qwen3", DYNAMIC_ROPE)], ids=["longrope", "dynamic"]
+)
+
+
+@CHANGING_FREQUENCIES
+@torch.no_grad()
+def test_a_stream_is_the_models_own_until_its_frequencies_would_change_and_then_full(tmp_path, architecture, settings):
+    stream = saved_backbone(tmp_path, architecture, **copy.deepcopy(settings)).open_stream()
+    untouched = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    token_ids = list(range(40, 72))
+    stream.feed(Passage.of(token_ids[:-1], Modality.PROMPT_TEXT))
+    logits = stream.feed(Passage.of(token_ids[-1:], Modality.REPLY))
+    torch.testing.assert_close(logits, untouched(torch.tensor([token_ids])).logits[0, -1], atol=1e-3, rtol=1e-3)
+    with pytest.raises(ContextFull, match="32 positions"):
+        stream.feed(Passage.of([72], Modality.REPLY))
+
+
+@CHANGING_FREQUENCIES
+def test_no_dialogue_changes_the_frequencies_of_another_in_its_row(tmp_path, architecture, settings):
+    backbone = saved_backbone(tmp_path, architecture, **copy.deepcopy(settings))
+    short = passage(backbone, Turn("user", "q"), "a reply")
+    alone = backbone.reply_states([[short]], [2])[0]
+    packed = backbone.reply_states([[short] * 4], [2])[0]  # the row passes the switch, and no dialogue does
+    torch.testing.assert_close(packed, alone.repeat(4, 1), atol=1e-3, rtol=1e-3)
+    with pytest.raises(ContextFull):
+        backbone.reply_states([[short, passage(backbone, Turn("user", "q" * 40), "a")]], [2])
 
 
 def test_training_stops_at_the_tap_with_no_gradient_and_no_logits():
@@ -123,6 +171,41 @@ def test_whisper_taps_and_text_are_the_models_own(whisper):
         assert reply == untouched.generate(features, language="en", task="transcribe")[0].tolist()
         assert reply == whisper.reference_reply([user], 30)
     torch.testing.assert_close(whisper.reply_states([passages], [3])[0], torch.cat(wanted), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("language", "task"),
+    [*((language, "transcribe") for language in ("zh", "ja", "th", "lo", "ko", "ar", "el", "en")), ("zh", "translate")],
+)
+def test_a_reply_begins_in_training_as_whisper_itself_begins_it(whisper, language, task):
+    """The clip is English, so Whisper answers in the language's own script or in Latin letters."""
+    backbone = WhisperBackbone(language=language, task=task)
+    backbone.model = whisper.model
+    user = next(iter(ShardSet.open("packaged:test"))).turns[0]
+    written = greedy(backbone, backbone.open_stream(), backbone.prompt(user, None, True), 4)
+    assert backbone.reply_ids(backbone.text(written))[0] == written[0]
+
+
+@pytest.mark.parametrize(
+    ("language", "task", "text", "written"),
+    [
+        ("zh", "transcribe", "我们学习汉语。", "我们学习汉语。"),
+        ("zh-TW", "transcribe", "2024年", "2024年"),
+        ("ja", "transcribe", "iPhoneです", "iPhoneです"),
+        ("en", "transcribe", "こんにちは", "こんにちは"),
+        ("bn", "transcribe", "আমি", "আমি"),  # a space would be a token of its own, which is suppressed at the start
+        ("ko", "transcribe", "안녕", " 안녕"),
+        ("zh", "translate", "2024 was good.", " 2024 was good."),
+    ],
+)
+def test_a_whisper_reply_has_a_leading_space_only_where_decoding_writes_one(language, task, text, written):
+    backbone = WhisperBackbone(language=language, task=task)
+    assert backbone.reply_ids(text)[:-1] == backbone.processor.tokenizer.encode(written, add_special_tokens=False)
+
+
+def test_whispers_language_is_read_as_meant(whisper):
+    user = Turn("user", clip=Clip.from_audio(tone()))
+    assert WhisperBackbone(language="en-US").prompt(user, None, True) == whisper.prompt(user, None, True)
 
 
 def test_whisper_refuses_long_audio_instead_of_cutting_it(whisper):

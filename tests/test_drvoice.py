@@ -1,45 +1,25 @@
 """What DrVoice computes, through the training path and the decoding path."""
 
 import random
-from dataclasses import asdict, astuple
+from dataclasses import astuple
 
 import pytest
 import torch
 
-from tests.support import ToneCodec, exchange, scripted, speech, tone
-from tests.test_backbones import saved_backbone
-from voicegraft.backbones import CausalLMBackbone, TinyBackbone, TinyEncoder
+from tests.support import exchange, scripted, speech, tone
+from tests.support.language_models import saved_backbone
+from tests.support.modules import (
+    DRVOICE_VARIANTS,
+    build_drvoice,
+    drvoice_batch,
+)
+from tests.support.speech_models import drvoice_model
+from voicegraft.backbones import CausalLMBackbone
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
-from voicegraft.datamodules.packing import Example, SampleRef
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import ReplyOptions
-from voicegraft.lightning_modules import DrVoice
-from voicegraft.methods.drvoice.decoding import DrVoiceModel
 from voicegraft.methods.drvoice.parts import PATTERNS
-from voicegraft.models.transformer import TransformerShape
 from voicegraft.training.schedule import Stage
-
-VARIANTS = {
-    "pretrained head": lambda: {"speech_head_lm": TinyBackbone(16, 2, seed=1)},
-    "parallel head": lambda: {"head_kind": "parallel"},
-    "no text conditioning": lambda: {"text_conditioning": False},
-    "no grouping or lead": lambda: {"group_size": 1, "text_lead": 0},
-    "trained encoder": lambda: {"frozen": ()},
-}
-
-
-def build(pattern=None, codebooks=2, llm=None, **options):
-    torch.manual_seed(0)
-    head = TransformerShape(layers=2, width=16, head_width=8)
-    patterns = pattern and {pattern: 1}
-    module = DrVoice(
-        llm or TinyBackbone(depth=2), TinyEncoder(), None, patterns, speech_head=head, speakers=["ann"], **options
-    )
-    module.build(ToneCodec(codebooks).identity)
-    for name, parameter in module.network.named_parameters():
-        if name.startswith(("speech_head", "speaker")):  # louder than at the start, so that every input shows
-            parameter.data.normal_(std=0.3)
-    return module.eval()
 
 
 def spoken_exchange(prompt, reply, frames, seconds=0.5, seed=0):
@@ -55,22 +35,11 @@ def three_turns():
     ]
 
 
-def batch_of(module, *dialogues):
-    flat = [Dialogue("x", tuple(turn for pair in turns for turn in pair)) for turns in dialogues]
-    encodings = [module.layout.encode(dialogue, Stage(), random.Random(0)) for dialogue in flat]
-    return module.layout.collate([[[Example("x", SampleRef("s", 0, 0), 1, 1, each)] for each in encodings]])
-
-
 def losses(module, *dialogues, sample=0):
-    batch = batch_of(module, *dialogues)
+    batch = drvoice_batch(module, *dialogues)
     with torch.no_grad():
         loss = module.score(batch)[0]
     return [loss[(batch.target_terms == term) & (batch.target_samples == sample)] for term in (0, 1)]
-
-
-def speaking(module):
-    card = {"codec": asdict(module.codec), "network": asdict(module.network.config), "speech_sampling": {}}
-    return DrVoiceModel(card | {"patterns": list(module.pattern_weights)}, module.parts, module.network)
 
 
 def check_decoding(module, pattern):
@@ -81,7 +50,7 @@ def check_decoding(module, pattern):
     text_choices = [token for turn in texts for _, text in turn for token in module.parts.llm.reply_ids(text)]
     speech_choices = [code for _, reply in turns if "joint" in parts for code in [*(reply.tokens % 16).tolist(), 16]]
     (text, text_logits), (sound, speech_logits) = scripted(text_choices), scripted(speech_choices)
-    conversation = speaking(module).conversation(
+    conversation = drvoice_model(module).conversation(
         ReplyOptions(pattern=pattern, text_sampling=text, speech_sampling=sound)
     )
 
@@ -97,27 +66,31 @@ def check_decoding(module, pattern):
 
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_cached_decoding_equals_teacher_forcing_and_loses_nothing_of_either_stream(pattern):
-    check_decoding(build(pattern), pattern)
+    check_decoding(build_drvoice(pattern), pattern)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_and_so_with_each_switch(variant):
-    check_decoding(build("STC", **VARIANTS[variant]()), "STC")
+@pytest.mark.parametrize("variant", DRVOICE_VARIANTS)
+def test_cached_decoding_equals_teacher_forcing_in_each_variant(variant):
+    check_decoding(build_drvoice("STC", **DRVOICE_VARIANTS[variant]()), "STC")
 
 
 @pytest.mark.parametrize(("architecture", "traits"), [("granite", (True, False)), ("gemma2", (False, False))])
-def test_and_so_with_llms_that_scale_their_logits_or_attend_in_windows(tmp_path, architecture, traits):
-    module = build("STC", llm=saved_backbone(tmp_path, architecture), speech_head_lm=CausalLMBackbone(str(tmp_path)))
+def test_llms_that_scale_logits_or_attend_in_windows_decode_as_they_train_and_do_not_leak(
+    tmp_path, architecture, traits
+):
+    module = build_drvoice(
+        "STC", llm=saved_backbone(tmp_path, architecture), speech_head_lm=CausalLMBackbone(str(tmp_path))
+    )
     assert astuple(module.network.traits) == traits
     check_decoding(module, "STC")
     turns, other = three_turns(), [spoken_exchange("x", "other", 3)]
     torch.testing.assert_close(losses(module, other, turns, sample=1), losses(module, turns), atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", DRVOICE_VARIANTS)
 def test_a_batch_of_text_or_of_nothing_gives_every_weight_a_gradient(variant):
-    module = build("T2T", **VARIANTS[variant]()).train()
-    for batch in (batch_of(module, [exchange("q", "a")]), module.layout.collate([])):
+    module = build_drvoice("T2T", **DRVOICE_VARIANTS[variant]()).train()
+    for batch in (drvoice_batch(module, [exchange("q", "a")]), module.layout.collate([])):
         module.zero_grad()
         module.score(batch)[0].sum().backward()
         assert [
@@ -127,22 +100,22 @@ def test_a_batch_of_text_or_of_nothing_gives_every_weight_a_gradient(variant):
 
 @pytest.mark.parametrize("variant", ["pretrained head", "trained encoder"])
 def test_packed_dialogues_cannot_affect_each_other(variant):
-    module, turns = build("S2M", **VARIANTS[variant]()), three_turns()
+    module, turns = build_drvoice("S2M", **DRVOICE_VARIANTS[variant]()), three_turns()
     others = [[spoken_exchange("x" * n, "other", 3 + n, seed=n)] for n in range(1, 12)]
     packed = losses(module, *others[:5], turns, *others[5:], sample=5)
     torch.testing.assert_close(packed, losses(module, turns), atol=2e-4, rtol=2e-4)
 
 
 def test_the_llm_runs_at_five_hertz():
-    module = build("S2M")
+    module = build_drvoice("S2M")
     user, _ = spoken_exchange("q", "a", 1, seconds=4.3)
     ten_seconds = Turn("assistant", "a", tokens=speech(125, codebooks=2))  # 250 tokens: 10 s at the papers' 25 Hz
-    batch = batch_of(module, [(user, ten_seconds)])
+    batch = drvoice_batch(module, [(user, ten_seconds)])
     assert (len(batch.inputs.heard_at), len(batch.targets.speaking_at)) == (22, 51)
 
 
 def test_a_clip_longer_than_the_encoders_window_is_heard_to_its_end():
-    module = build("S2T")
+    module = build_drvoice("S2T")
     quiet_end = tone(4.3)
     quiet_end.samples[-3000:] = 0
     users = [Turn("user", clip=Clip.from_audio(audio)) for audio in (tone(4.3), quiet_end)]
@@ -152,14 +125,14 @@ def test_a_clip_longer_than_the_encoders_window_is_heard_to_its_end():
 
 @pytest.mark.parametrize(("conditioning", "first_change"), [(True, 10), (False, 15)])
 def test_speech_sees_the_text_of_its_own_step_only_with_text_conditioning(conditioning, first_change):
-    module = build("T2M", text_conditioning=conditioning)
+    module = build_drvoice("T2M", text_conditioning=conditioning)
     one, other = (losses(module, [exchange("q", text, speech(20, 0, 2))])[1] for text in ("abcdefg", "abcdXYZ"))
     assert (~torch.isclose(one, other, atol=1e-5)).nonzero()[0] == first_change  # step 4 speaks group 2
 
 
 @pytest.mark.parametrize(("head", "first_change"), [("refined", 7), ("parallel", 10)])
 def test_only_the_refined_head_sees_earlier_tokens_of_its_group(head, first_change):
-    module, tokens = build("T2M", head_kind=head), speech(20, 0, 2)
+    module, tokens = build_drvoice("T2M", head_kind=head), speech(20, 0, 2)
     changed = tokens.clone()
     changed[6] = (tokens[6] + 1) % 16
     one, other = (losses(module, [exchange("q", "text", each)])[1] for each in (tokens, changed))
@@ -178,12 +151,12 @@ def test_only_the_refined_head_sees_earlier_tokens_of_its_group(head, first_chan
 def test_a_sample_is_drawn_only_into_patterns_that_its_fields_allow(transcript, clip, tokens, allowed):
     user = Turn("user", transcript="q" if transcript else None, clip=Clip.from_audio(tone()) if clip else None)
     dialogue = Dialogue("x", (user, Turn("assistant", "a", tokens=speech(3, 0, 2) if tokens else None)))
-    layout = build().layout
+    layout = build_drvoice().layout
     assert {layout.encode(dialogue, Stage(), random.Random(seed)).content.pattern for seed in range(60)} == allowed
 
 
 def test_the_default_pattern_follows_the_input_and_others_are_refused():
-    model, heard = speaking(build()), Turn("user", clip=Clip.from_audio(tone()))
+    model, heard = drvoice_model(build_drvoice()), Turn("user", clip=Clip.from_audio(tone()))
     for user, pattern in ((heard, "S2M"), (Turn("user", "typed"), "T2M")):
         conversation = model.conversation(ReplyOptions(max_text_tokens=2, max_seconds=0.2))
         conversation.reply(user)
@@ -191,4 +164,4 @@ def test_the_default_pattern_follows_the_input_and_others_are_refused():
     with pytest.raises(UnusableSample, match="T2M needs text"):
         model.conversation(ReplyOptions(pattern="T2M")).reply(heard)
     with pytest.raises(VoicegraftError, match="trained on S2T"):
-        speaking(build("S2T")).conversation(ReplyOptions(pattern="STC"))
+        drvoice_model(build_drvoice("S2T")).conversation(ReplyOptions(pattern="STC"))

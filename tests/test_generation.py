@@ -7,9 +7,14 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests import test_drvoice, test_prime_speech
 from tests.support import scripted, speech, tone
-from tests.test_backbones import saved_backbone
+from tests.support.language_models import long_rope, saved_backbone
+from tests.support.modules import (
+    DRVOICE_VARIANTS,
+    build_drvoice,
+    build_prime,
+)
+from tests.support.speech_models import drvoice_model, prime_model
 from voicegraft.backbones import TinyBackbone
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import VoicegraftError
@@ -27,15 +32,11 @@ from voicegraft.kernels import self_check
 
 SHORT = ReplyOptions(max_text_tokens=9, max_seconds=1.5)
 MODELS = {
-    "prime": lambda _: test_prime_speech.speaking(test_prime_speech.build(codebooks=3)),
-    "prime without the reset": lambda _: test_prime_speech.speaking(test_prime_speech.build(audio_reset=False)),
-    "prime with sliding windows": lambda folder: test_prime_speech.speaking(
-        test_prime_speech.build(backbone=saved_backbone(folder, "gemma2"))
-    ),
-    "drvoice": lambda _: test_drvoice.speaking(test_drvoice.build("S2M")),
-    "drvoice in a chain": lambda _: test_drvoice.speaking(
-        test_drvoice.build("STC", **test_drvoice.VARIANTS["pretrained head"]())
-    ),
+    "prime": lambda _: prime_model(build_prime(codebooks=3)),
+    "prime without the reset": lambda _: prime_model(build_prime(audio_reset=False)),
+    "prime with sliding windows": lambda folder: prime_model(build_prime(backbone=saved_backbone(folder, "gemma2"))),
+    "drvoice": lambda _: drvoice_model(build_drvoice("S2M")),
+    "drvoice in a chain": lambda _: drvoice_model(build_drvoice("STC", **DRVOICE_VARIANTS["pretrained head"]())),
 }
 
 
@@ -116,6 +117,21 @@ def test_after_an_interruption_prime_goes_on_as_if_the_reply_had_ended_there():
 
     (one, logits), (other, wanted) = second_reply("abc", True), second_reply("abc", False)
     assert one == other and torch.allclose(logits, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["prime", "drvoice"])
+def test_a_conversation_ends_where_longrope_would_change_its_frequencies(tmp_path, method):
+    backbone = saved_backbone(tmp_path, "phi3", **long_rope(switch=96))
+    model = (
+        prime_model(build_prime(backbone=backbone))
+        if method == "prime"
+        else drvoice_model(build_drvoice("T2M", llm=backbone))
+    )
+    talk = model.conversation(replace(SHORT, max_seconds=0.2))
+    talk.reply("hello")
+    with pytest.raises(ContextFull, match="96 positions"):
+        for _ in range(6):
+            talk.reply("and then?")
 
 
 def test_an_interrupted_stream_cannot_be_taken_up_again(either):

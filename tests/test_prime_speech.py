@@ -1,47 +1,27 @@
 """What PRIME-Speech computes, through the training path and the decoding path."""
 
 import random
-from dataclasses import asdict
 
 import pytest
 import torch
 
-from tests.support import ToneCodec, exchange, scripted, speech
-from voicegraft.backbones import Modality, TinyBackbone
-from voicegraft.corpus.dialogue import Dialogue, Turn
-from voicegraft.datamodules.packing import Example, SampleRef
+from tests.support import exchange, scripted, speech
+from tests.support.modules import (
+    build_prime,
+    prime_example,
+)
+from tests.support.speech_models import prime_model
+from voicegraft.backbones import Modality
+from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import ReplyOptions, Sampling
-from voicegraft.lightning_modules import PrimeSpeech
-from voicegraft.methods.prime_speech.decoding import PrimeSpeechModel
-from voicegraft.models.transformer import TransformerShape
-from voicegraft.training.schedule import Stage
-
-
-def build(codebooks=1, backbone=None, **options):
-    torch.manual_seed(0)
-    shape = TransformerShape(layers=2, width=16, head_width=8)
-    module = PrimeSpeech(backbone or TinyBackbone(), tap_layer=3, post_decoder=shape, mtp_hidden=8, **options)
-    module.build(ToneCodec(codebooks).identity)
-    for parameter in module.parameters():  # some start at zero, which would hide their faults
-        parameter.data.normal_(std=0.3)
-    return module.eval()
-
-
-def speaking(module, block_sizes=(4, 3, 2, 1)):
-    card = {"codec": asdict(module.codec), "network": asdict(module.network.config), "tap_layer": 3}
-    card |= {"block_sizes": list(block_sizes), "speech_sampling": {}}
-    return PrimeSpeechModel(card, module.backbone, module.network)
-
-
-def example(module, turns, k):
-    encoding = module.layout.encode(Dialogue("x", turns), Stage(block_sizes={k: 1}), random.Random(0))
-    return Example("x", SampleRef("source", 0, 0), 1.0, 1.0, encoding)
 
 
 def losses(module, rows, k):
     """Each target's loss in the order of speech. A row is a list of dialogues, each a list of samples."""
-    batch = module.layout.collate([[[example(module, s, k) for s in dialogue] for dialogue in row] for row in rows])
+    batch = module.layout.collate(
+        [[[prime_example(module, s, k) for s in dialogue] for dialogue in row] for row in rows]
+    )
     with torch.no_grad():
         loss = module.score(batch)[0]
     return loss[(torch.cat(batch.steps_by_slot) * 4 + batch.target_terms).argsort()]
@@ -53,7 +33,9 @@ def decode(module, turns, k, **options):
     text, _ = scripted([token for _, reply in turns for token in module.backbone.reply_ids(reply.content)])
     choices = [choice for _, reply in turns for choice in [*(reply.tokens % size).tolist(), size]]
     sound, logits = scripted(choices)
-    conversation = speaking(module).conversation(ReplyOptions(k, text_sampling=text, speech_sampling=sound, **options))
+    conversation = prime_model(module).conversation(
+        ReplyOptions(k, text_sampling=text, speech_sampling=sound, **options)
+    )
     replies = [conversation.reply(user) for user, _ in turns]
     return torch.stack([-row.log_softmax(0)[choice] for row, choice in zip(logits, choices, strict=True)]), replies
 
@@ -69,7 +51,7 @@ def three_turns(codebooks=1, **assistant):
 @pytest.mark.parametrize("k", [1, 2, 4])
 @pytest.mark.parametrize(("codebooks", "audio_reset"), [(1, True), (3, True), (2, False)])
 def test_cached_decoding_equals_teacher_forcing(k, codebooks, audio_reset):
-    module = build(codebooks, audio_reset=audio_reset, speakers=["ann", "bo"])
+    module = build_prime(codebooks, audio_reset=audio_reset, speakers=["ann", "bo"])
     turns = three_turns(codebooks, speaker="bo")
     decoded, replies = decode(module, turns, k, speaker="bo")
     torch.testing.assert_close(decoded, losses(module, [[turns]], k), atol=1e-4, rtol=1e-4)
@@ -80,13 +62,13 @@ def test_cached_decoding_equals_teacher_forcing(k, codebooks, audio_reset):
 
 
 def test_a_turn_longer_than_the_first_cache_decodes_the_same():
-    module, turns = build(), [exchange("go", "a reply of many bytes", speech(300))]
+    module, turns = build_prime(), [exchange("go", "a reply of many bytes", speech(300))]
     torch.testing.assert_close(decode(module, turns, 1)[0], losses(module, [[turns]], 1), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("k", [1, 2, 4])
 def test_speech_at_a_step_does_not_see_that_steps_text_or_any_later(k):
-    module, tokens = build(), speech(40)
+    module, tokens = build_prime(), speech(40)
     one, other = (losses(module, [[[exchange("q", text, tokens)]]], k) for text in ("abcdefg", "abcXYZW"))
     torch.testing.assert_close(one[: 4 * k], other[: 4 * k])  # step 3 picks the first letter that differs
     assert not torch.allclose(one[4 * k : 5 * k], other[4 * k : 5 * k], atol=1e-3)
@@ -94,7 +76,7 @@ def test_speech_at_a_step_does_not_see_that_steps_text_or_any_later(k):
 
 @pytest.mark.parametrize("k", [1, 2, 4])
 def test_a_token_sees_neither_its_own_block_nor_later_speech(k):
-    module, tokens = build(), speech(40)
+    module, tokens = build_prime(), speech(40)
     changed = tokens.clone()
     changed[8] = (tokens[8] + 1) % 16
     one, other = (losses(module, [[[exchange("q", "text", each)]]], k) for each in (tokens, changed))
@@ -104,7 +86,7 @@ def test_a_token_sees_neither_its_own_block_nor_later_speech(k):
 
 
 def test_dialogues_in_a_row_cannot_affect_each_other():
-    module, turns = build(), three_turns()
+    module, turns = build_prime(), three_turns()
     assert module.backbone.isolates_packed_dialogues
     alone = losses(module, [[turns]], 4)
     before, after = [exchange("other", "words", speech(9, 7))], [exchange("x", "y", speech(30, 8))]
@@ -114,7 +96,7 @@ def test_dialogues_in_a_row_cannot_affect_each_other():
 
 @pytest.mark.parametrize("audio_reset", [True, False])
 def test_a_later_turn_sees_earlier_text_and_only_without_the_reset_earlier_audio(audio_reset):
-    module, last = build(audio_reset=audio_reset), exchange("next", "fine", speech(8))
+    module, last = build_prime(audio_reset=audio_reset), exchange("next", "fine", speech(8))
 
     def second_turn(text, tokens):
         return losses(module, [[[exchange("q", text, tokens), last]]], 2)[-9:]
@@ -126,9 +108,9 @@ def test_a_later_turn_sees_earlier_text_and_only_without_the_reset_earlier_audio
 
 @pytest.mark.parametrize("seed", range(10))
 def test_mtp_targets_never_cross_a_turn(seed):
-    module, rng = build(), random.Random(seed)
+    module, rng = build_prime(), random.Random(seed)
     replies = [(speech(rng.randint(1, 13), rng.randrange(99)), rng.choice([1, 2, 4])) for _ in range(5)]
-    batch = module.layout.collate([[[example(module, exchange("q", "a", tokens), k) for tokens, k in replies]]])
+    batch = module.layout.collate([[[prime_example(module, exchange("q", "a", tokens), k) for tokens, k in replies]]])
     steps = torch.cat(batch.steps_by_slot)
     first = 0
     for sample, ((tokens, k), length) in enumerate(zip(replies, batch.span_lengths, strict=True)):
@@ -143,8 +125,8 @@ def test_mtp_targets_never_cross_a_turn(seed):
 
 @pytest.mark.parametrize("slot", range(4))
 def test_the_end_token_is_learned_and_obeyed_in_every_slot(slot):
-    module, tokens = build(), speech(8 + slot)
-    batch = module.layout.collate([[[example(module, exchange("q", "", tokens), 4)]]])
+    module, tokens = build_prime(), speech(8 + slot)
+    batch = module.layout.collate([[[prime_example(module, exchange("q", "", tokens), 4)]]])
     assert batch.target_terms[batch.targets.tokens == 16].tolist() == [slot]
     optimizer = torch.optim.Adam(module.parameters(), lr=0.02)
     for _ in range(40):
@@ -152,12 +134,12 @@ def test_the_end_token_is_learned_and_obeyed_in_every_slot(slot):
         module.score(batch)[0].mean().backward()
         optimizer.step()
     text, _ = scripted(module.backbone.reply_ids(""))
-    reply = speaking(module).conversation(ReplyOptions(4, text_sampling=text)).reply(Turn("user", "q"))
+    reply = prime_model(module).conversation(ReplyOptions(4, text_sampling=text)).reply(Turn("user", "q"))
     assert (reply.speech_tokens.tolist(), reply.stop_reason) == (tokens.tolist(), "end")
 
 
 def test_sampled_speech_keeps_to_the_codebook_that_is_due_and_ends_between_frames():
-    model = speaking(build(codebooks=3))
+    model = prime_model(build_prime(codebooks=3))
     for seed in range(8):
         options = ReplyOptions(4, speech_sampling=Sampling(temperature=3), seed=seed, max_text_tokens=2)
         tokens = model.conversation(options).reply(Turn("user", "q")).speech_tokens
@@ -169,31 +151,30 @@ def test_sampled_speech_keeps_to_the_codebook_that_is_due_and_ends_between_frame
     [([3, 4, 5, 6, 7] * 99, "repetition", 100), (speech(999).tolist(), "speech_length", 125)],
 )
 def test_speech_that_never_ends_is_stopped_with_a_reason(choices, reason, frames):
-    module = build()
+    module = build_prime()
     options = ReplyOptions(
         text_sampling=scripted(module.backbone.reply_ids("hi"))[0], speech_sampling=scripted(choices)[0]
     )
-    reply = speaking(module).conversation(options).reply(Turn("user", "q"))
+    reply = prime_model(module).conversation(options).reply(Turn("user", "q"))
     assert (reply.stop_reason, len(reply.speech_tokens)) == (reason, frames)
 
 
 def test_a_new_head_predicts_the_same_first_slot_at_every_block_size():
-    module = PrimeSpeech(TinyBackbone(), tap_layer=3, post_decoder=TransformerShape(1, 16, 8), mtp_hidden=8)
-    module.build(ToneCodec().identity)
+    module = build_prime(as_initialised=True)
     first = [losses(module, [[[exchange("q", "a", speech(9))]]], k)[0] for k in (1, 2, 4)]
     torch.testing.assert_close(torch.stack(first), first[0].expand(3))
 
 
 def test_text_noise_acts_only_in_training_and_spares_the_first_step():
-    rows, plain, noisy = [[[exchange("q", "some words", speech(12))]]], build(), build(text_noise=1.0)
+    rows, plain, noisy = [[[exchange("q", "some words", speech(12))]]], build_prime(), build_prime(text_noise=1.0)
     torch.testing.assert_close(losses(noisy, rows, 1), losses(plain, rows, 1))
     same = torch.isclose(losses(noisy.train(), rows, 1), losses(plain, rows, 1), atol=1e-5)
     assert same[0] and not same[2:].any()
 
 
 def test_the_modality_mask_labels_every_position():
-    module = build()
-    short, long = (example(module, exchange("q", text, speech(2)), 1) for text in ("a", "abc"))
+    module = build_prime()
+    short, long = (prime_example(module, exchange("q", text, speech(2)), 1) for text in ("a", "abc"))
     prompt, reply, padding = [Modality.PROMPT_TEXT] * 4, [Modality.REPLY], [Modality.PADDING]
     assert module.layout.collate([[[short]], [[long]]]).modality.tolist() == [
         prompt + reply * 2 + padding * 2,
@@ -202,16 +183,16 @@ def test_the_modality_mask_labels_every_position():
 
 
 def test_an_empty_batch_gives_every_weight_a_gradient():
-    module = build(codebooks=2).train()
+    module = build_prime(codebooks=2).train()
     module.score(module.layout.collate([]))[0].sum().backward()
     assert [name for name, weight in module.named_parameters() if weight.grad is None or weight.grad.any()] == []
 
 
-def test_refusals():
-    module = build()
+def test_an_untrained_k_a_reply_without_speech_and_a_long_prompt_are_refused():
+    module = build_prime()
     with pytest.raises(VoicegraftError, match=r"--k 2.*\[1, 4\]"):
-        speaking(module, [4, 1]).conversation(ReplyOptions(k=2))
+        prime_model(module, [4, 1]).conversation(ReplyOptions(k=2))
     with pytest.raises(UnusableSample, match="no reply has speech"):
-        example(module, exchange("q", "only text"), 1)
+        prime_example(module, exchange("q", "only text"), 1)
     with pytest.raises(UnusableSample, match="longer than the model's 8192 positions"):
-        speaking(module).conversation().reply(Turn("user", "x" * 9000))
+        prime_model(module).conversation().reply(Turn("user", "x" * 9000))

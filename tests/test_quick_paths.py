@@ -11,9 +11,19 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests import test_drvoice, test_prime_speech
 from tests.support import exchange, speech
-from voicegraft.kernels import attention, cpu_attention, cross_entropy, self_check
+from tests.support.modules import (
+    DRVOICE_VARIANTS,
+    build_drvoice,
+    build_prime,
+    compile_with,
+    drvoice_batch,
+    prime_example,
+)
+from tests.support.speech_models import prime_model
+from voicegraft.errors import VoicegraftError
+from voicegraft.generation import ReplyOptions
+from voicegraft.kernels import attention, cpu_attention, cross_entropy, prepacked, self_check
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.lightning_modules.tally import Tally
 
@@ -35,7 +45,7 @@ def with_gradients(output, inputs):
 def test_blocked_attention_equals_torchs_own(seed, key_heads):
     lengths = [1, 128, 129, 20, 17, 32, 3, *random.Random(seed).choices(range(1, 300), k=3)]
     inputs = [torch.randn(sum(lengths), heads, 8, requires_grad=True) for heads in (6, key_heads, key_heads)]
-    plain = attention.plain_attention(*(attention.for_each_head(each, 6) for each in inputs), lengths, None)
+    plain = attention.plain_attention(*(attention.repeat_kv(each, 6) for each in inputs), lengths, None)
     ours = attention.Spans(lengths, CPU).attend(None, *inputs, None)
     torch.testing.assert_close(with_gradients(ours, inputs), with_gradients(plain, inputs), atol=1e-4, rtol=1e-4)
 
@@ -44,7 +54,7 @@ def test_the_work_of_attention_is_linear_in_the_row():
     def operations(spans):
         states, bounds = torch.randn(200 * spans, 2, 8), attention.Spans([200] * spans, CPU).bounds
         with FlopCounterMode(display=False) as counter:
-            cpu_attention.cpu_attention._init_fn(states, states, states, bounds, 1.0)  # the counter cannot see inside
+            cpu_attention.blocked_attention(states, states, states, bounds, 1.0)
         return counter.get_total_flops()
 
     assert operations(40) == 40 * operations(1) > 0
@@ -60,7 +70,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_chunked_cross_entropy_equals_the_plain_one_and_never_holds_all_logits(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "CPU_CHUNKS", (256 * 50, 170))
+    monkeypatch.setattr(cross_entropy, "CPU_CHUNKS", cross_entropy.ChunkSizes(product=256 * 50, piece=170))
     states, weight = (scale * torch.randn(rows, 8) for scale, rows in ((30, 1000), (1, 50)))  # far into the tails
     inputs, targets = [states.requires_grad_(), weight.requires_grad_()], torch.randint(50, (1000,))
     with LargestTensor() as largest:
@@ -77,10 +87,10 @@ def module_and_batches(method, **options):
         [exchange("q" * n, "a" * (9 - n), speech(4 + 7 * n, n, 2)) for n in range(1, size)] for size in (4, 6, 3, 9)
     ]
     if method == "drvoice":
-        module = test_drvoice.build("T2M", **test_drvoice.VARIANTS["pretrained head"](), **options)
-        return module.train(), [test_drvoice.batch_of(module, *([pair] for pair in talk)) for talk in talks]
-    module = test_prime_speech.build(codebooks=2, **options)
-    rows = ([[test_prime_speech.example(module, pair, 4)] for pair in talk] for talk in talks)
+        module = build_drvoice("T2M", **DRVOICE_VARIANTS["pretrained head"](), **options)
+        return module.train(), [drvoice_batch(module, *([pair] for pair in talk)) for talk in talks]
+    module = build_prime(codebooks=2, **options)
+    rows = ([[prime_example(module, pair, 4)] for pair in talk] for talk in talks)
     return module.train(), [module.layout.collate([row]) for row in rows]
 
 
@@ -92,7 +102,7 @@ def test_a_step_reads_nothing_back_from_its_device(method, has_varlen, monkeypat
     module.score(batch)  # the start-up checks do read
     kernel, calls = attention.varlen_attn, []
     monkeypatch.setattr(attention, "varlen_attn", lambda *given, **named: calls.append(1) or kernel(*given, **named))
-    monkeypatch.setattr(attention, "_has_varlen", lambda device: has_varlen)
+    monkeypatch.setattr(attention, "has_varlen", lambda device: has_varlen)
     for model in (module, *module.frozen_models()):
         model.to(META, torch.bfloat16)
     batch, tally = batch.to(META), Tally(["s", "source"], module.terms, META)
@@ -121,18 +131,10 @@ def gradients(module, batch):
     return [weight.grad for weight in module.parameters() if weight.requires_grad]
 
 
-def compiling_with(backend, monkeypatch):
-    real = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda function, dynamic, options: real(function, dynamic=dynamic, backend=backend)
-    )
-    torch._dynamo.reset()
-
-
 @pytest.mark.parametrize("method", ["prime", "drvoice"])
 def test_each_stack_compiles_once_whatever_the_batch(method, monkeypatch):
     graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
-    compiling_with(lambda graph, inputs: (backend(graph, inputs), graphs.append(graph))[0], monkeypatch)
+    compile_with(lambda graph, inputs: (backend(graph, inputs), graphs.append(graph))[0], monkeypatch)
     (plain, batches), (compiled, _) = (module_and_batches(method, activation_checkpointing=True) for _ in range(2))
     compiled.wrap_stacks(compiles=True)
     for batch in batches:
@@ -140,14 +142,13 @@ def test_each_stack_compiles_once_whatever_the_batch(method, monkeypatch):
     assert len(graphs) == 2 and not self_check.refused
 
 
-def test_and_so_with_the_gpus_attention(monkeypatch):
+def test_each_stack_compiles_once_with_the_gpus_attention(monkeypatch):
     graphs, backend = [], torch._dynamo.lookup_backend("aot_eager")
-    compiling_with(lambda graph, inputs: (backend(graph, inputs), graphs.append(graph))[0], monkeypatch)
+    compile_with(lambda graph, inputs: (backend(graph, inputs), graphs.append(graph))[0], monkeypatch)
     module, batches = module_and_batches("drvoice")
-    monkeypatch.setattr(attention, "_has_varlen", lambda device: True)
-    monkeypatch.setattr(
-        self_check, "agrees", lambda _, quick, wanted: bool(quick())
-    )  # meta tensors have no values to compare
+    monkeypatch.setattr(attention, "has_varlen", lambda device: True)
+    # Meta tensors have no values to compare.
+    monkeypatch.setattr(self_check, "agrees", lambda _, quick, wanted: bool(quick()))
     module.to(META, torch.bfloat16).wrap_stacks(compiles=True)
     for batch in batches:
         gradients(module, batch.to(META))
@@ -155,11 +156,79 @@ def test_and_so_with_the_gpus_attention(monkeypatch):
 
 
 def test_a_compiler_that_miscompiles_is_not_used(monkeypatch):
-    compiling_with(lambda graph, _: lambda *inputs: [2 * each for each in graph(*inputs)], monkeypatch)
+    compile_with(lambda graph, _: lambda *inputs: [2 * each for each in graph(*inputs)], monkeypatch)
     (plain, (batch, *_)), (compiled, _) = (module_and_batches("prime") for _ in range(2))
     compiled.wrap_stacks(compiles=True)
     torch.testing.assert_close(gradients(compiled, batch), gradients(plain, batch))
     assert all("differs" in why for why in self_check.refused.values()) and len(self_check.refused) == 2
+
+
+def wrapped_by_a_compiler(error):
+    wrapper = RuntimeError("the backend raised")
+    wrapper.__cause__ = error
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("no room"), MemoryError(), wrapped_by_a_compiler(torch.OutOfMemoryError("no room"))],
+    ids=["gpu", "python", "wrapped"],
+)
+def test_running_out_of_memory_is_not_taken_for_a_faulty_path(error):
+    def quick():
+        raise error
+
+    with pytest.raises(type(error)):
+        self_check.agrees("a path", quick, [torch.ones(1)])
+    assert not self_check.refused
+
+
+def test_a_failed_allocation_on_the_cpu_is_not_taken_for_a_faulty_path():
+    with pytest.raises(RuntimeError, match="allocate"):
+        self_check.agrees("a path", lambda: [torch.empty(2**60, dtype=torch.uint8)], [torch.ones(1)])
+
+
+class Operators(TorchDispatchMode):
+    names = ""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names += f" {function}"
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("method", ["prime", "drvoice"])
+def test_one_switch_leaves_training_only_the_plain_paths_and_the_same_gradients(method, monkeypatch):
+    module, (batch, *_) = module_and_batches(method)
+    with Operators() as quick:
+        wanted = gradients(module, batch)
+    monkeypatch.setenv("VOICEGRAFT_QUICK_PATHS", "0")
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("a layer was compiled"))
+    monkeypatch.setattr(attention, "_varlen_is_right", lambda device: True)
+    module.wrap_stacks(compiles=True)
+    with Operators() as plain:
+        torch.testing.assert_close(gradients(module, batch), wanted, atol=1e-3, rtol=1e-3)
+    assert "cpu_attention" in quick.names and "cpu_attention" not in plain.names
+    assert "nll_loss" in plain.names and "nll_loss" not in quick.names
+    assert not attention.has_varlen(torch.device("cuda"))
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_one_switch_turns_off_prepacking_and_recorded_steps(switch, monkeypatch):
+    monkeypatch.setenv("VOICEGRAFT_QUICK_PATHS", switch)
+    monkeypatch.setattr(prepacked, "cpu_has_bf16", lambda: True)
+    recordings = []
+    model = prime_model(build_prime())
+    model.place(CPU, torch.float32)
+    model.capture = lambda function: recordings.append(function) or function
+    model.conversation(ReplyOptions(max_text_tokens=3, max_seconds=0.5)).reply("hello")
+    is_prepacked = any(isinstance(module, prepacked.PrepackedLinear) for module in model.network.modules())
+    assert is_prepacked == bool(recordings) == (switch == "1")
+
+
+def test_a_mistyped_switch_is_refused(monkeypatch):
+    monkeypatch.setenv("VOICEGRAFT_QUICK_PATHS", "off")
+    with pytest.raises(VoicegraftError, match="VOICEGRAFT_QUICK_PATHS must be 0 or 1"):
+        attention.Spans([3], CPU)
 
 
 def test_the_benchmark_runs_and_its_baselines_compute_what_we_do(monkeypatch, capsys):

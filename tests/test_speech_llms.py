@@ -34,14 +34,14 @@ def heard(pitch=440, seconds=0.7):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_conformance(folder_of, family):
+def test_each_adapter_gives_its_models_own_states_and_text(folder_of, family):
     backbone = backbone_for(folder_of(family))
     check_backbone(backbone)
     assert backbone.isolates_packed_dialogues
     assert not torch.allclose(*(backbone.hear(heard(pitch).clip) for pitch in (200, 3000)), atol=1e-2)
 
 
-def test_whisper_and_a_text_model_conform_too():
+def test_whisper_and_a_text_model_pass_the_conformance_suite():
     check_backbone(WhisperBackbone())
     check_backbone(TinyBackbone())
 
@@ -102,7 +102,7 @@ def test_missing_base_weights_are_an_error(folder_of, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_plans_trains_and_speaks(folder_of, tmp_path, family):
+def test_each_adapter_plans_trains_and_speaks(folder_of, tmp_path, family):
     overlay = {"model": {"init_args": {"backbone": backbone_for(folder_of(family)).spec()}}, "cka": {"turns": 4}}
     overlay["data"] = {
         "train": corpus(tmp_path / "d", 9, varied=True),

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from voicegraft.audio import HEARING_RATE
 from voicegraft.backbones.causal_lm import CausalLMBackbone
@@ -14,7 +15,10 @@ from voicegraft.backbones.chat_format import SPEECH, AudioChatFormat
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.pretrained import load_pretrained, load_weights, load_with_adapter
+from voicegraft.pretrained import load_pretrained, load_weights, load_with_adapter, weight_dtype
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, ProcessorMixin
 
 SHORTEST_CLIP_SECONDS = 0.15
 
@@ -41,19 +45,20 @@ class AudioLMBackbone(CausalLMBackbone):
     def load(self) -> nn.Module:
         import transformers
 
-        loader, dtype = getattr(transformers, self.model_class), getattr(torch, self.dtype)
+        loader = getattr(transformers, self.model_class)
+        dtype = weight_dtype(self.dtype)
         adapter = self.adapter_folder(load_pretrained(loader.config_class, self.name, self.revision))
         if adapter is None:
             return load_weights(loader, self.name, self.revision, dtype)
         with _needing_the_extra(self.name):
             return load_with_adapter(loader, self.name, self.revision, dtype, adapter)
 
-    def adapter_folder(self, config: Any) -> str | None:
-        """Where in the model's folder its speech LoRA is, if it has one."""
+    def adapter_folder(self, config: "PreTrainedConfig") -> str | None:
+        """Says where in the model's folder its speech LoRA is, if it has one."""
         return None
 
     @cached_property
-    def processor(self) -> Any:
+    def processor(self) -> "ProcessorMixin":
         import transformers
 
         with _needing_the_extra(self.name):
@@ -105,7 +110,7 @@ class AudioLMBackbone(CausalLMBackbone):
             return dict(self.processor(text=[text], **audio, add_special_tokens=False, return_tensors="pt"))
 
     def native_inputs(self, history: Sequence[Turn]) -> dict[str, Tensor]:
-        """A whole conversation as the processor itself gives it to the model."""
+        """Returns a whole conversation as the processor itself gives it to the model."""
         turns = [(turn.role, SPEECH + (turn.content or "") if turn.clip else turn.as_text or "") for turn in history]
         text = self.chat.render(turns).replace(SPEECH, self.chat.audio_token)
         return self._processed(text, [turn.clip.audio.samples for turn in history if turn.clip])
@@ -114,7 +119,7 @@ class AudioLMBackbone(CausalLMBackbone):
         dtype = self.model.dtype
         return {key: each.to(self.device, dtype if each.is_floating_point() else None) for key, each in inputs.items()}
 
-    def watch_merge(self, observer: Callable[[Tensor], None]) -> Any:
+    def watch_merge(self, observer: Callable[[Tensor], None]) -> RemovableHandle:
         """Hooks the place where the merged embeddings can be seen."""
         decoder = self.model.get_decoder()
         return decoder.register_forward_pre_hook(
@@ -123,8 +128,9 @@ class AudioLMBackbone(CausalLMBackbone):
 
     @torch.no_grad()
     def hear(self, clip: Clip) -> Tensor:
-        """[positions, width]"""
-        inputs, merged = self._on_device(self.native_inputs([Turn("user", clip=clip)])), []
+        """Returns the embeddings that stand for a clip, [positions, width]."""
+        inputs = self._on_device(self.native_inputs([Turn("user", clip=clip)]))
+        merged = []
 
         def keep(embeddings: Tensor) -> None:
             merged.append(embeddings)

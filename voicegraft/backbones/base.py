@@ -21,13 +21,13 @@ class _ReachedTap(Exception):
 
 
 class TextStream(ABC):
-    """The backbone's cache for one conversation."""
+    """A stream holds the backbone's cache for one conversation."""
 
     length: int = 0
 
     @abstractmethod
     def feed(self, passage: Passage) -> Tensor:
-        """Append a passage and return the next token's logits, [vocabulary]."""
+        """Appends a passage and returns the next token's logits, [vocabulary]."""
 
 
 # Appends a passage to each stream. Returns a layer's newest states, [streams, width], and the next tokens' logits.
@@ -45,52 +45,58 @@ class Backbone(Component, ABC):
     padding_changes_speech: bool = False  # whether the model itself hears a clip differently beside a longer one
 
     @abstractmethod
-    def load(self) -> nn.Module: ...
+    def load(self) -> nn.Module:
+        """Reads the model anew, on the CPU."""
 
     @property
     @abstractmethod
-    def layers(self) -> Sequence[nn.Module]: ...
+    def layers(self) -> Sequence[nn.Module]:
+        """These are the language model's layers, of which one is the *tap*: the layer whose output is spoken from."""
 
     @property
     @abstractmethod
-    def width(self) -> int: ...
+    def width(self) -> int:
+        """This is the size of a layer's output at one position."""
 
     @property
     @abstractmethod
-    def max_positions(self) -> int: ...
+    def max_positions(self) -> int:
+        """No dialogue may be longer than this, in training or in decoding."""
 
     @property
     @abstractmethod
     def end_ids(self) -> frozenset[int]:
-        """Tokens that end a reply."""
+        """Any of these tokens ends a reply."""
 
     @abstractmethod
     def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
-        """All that precedes the reply, at the start of a dialogue (`opens`) or after an earlier reply's end token.
+        """Returns all that precedes the reply, at a dialogue's start (`opens`) or after an earlier reply's end token.
 
         `clips_before` counts the dialogue's earlier clips. Raises `UnusableSample` for a turn it cannot take.
         """
 
     @abstractmethod
     def reply_ids(self, text: str) -> list[int]:
-        """A reply's tokens, with its end token."""
+        """Returns a reply's tokens as the model itself would write them, with its end token."""
 
     @abstractmethod
-    def text(self, token_ids: Sequence[int]) -> str: ...
+    def text(self, token_ids: Sequence[int]) -> str:
+        """Spells out a reply's tokens, without control tokens."""
 
     @abstractmethod
     def run(self, grid: Grid) -> None:
-        """One forward pass through the layers, with no cache and no logits."""
+        """Makes one forward pass through the layers, with no cache and no logits."""
 
     @abstractmethod
-    def open_stream(self) -> TextStream: ...
+    def open_stream(self) -> TextStream:
+        """Starts an empty conversation."""
 
     @abstractmethod
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
-        """Greedy tokens from the model's own `generate`, without the end token: what `text_preserved` compares to."""
+        """Returns the greedy tokens of the model's own `generate`, without the end token, for `text_preserved`."""
 
     def read(self, history: Sequence[Turn]) -> list[Passage]:
-        """A conversation's prompts and replies, in order."""
+        """Returns a conversation's prompts and replies, in order."""
         system = history[0].content if history[0].role == "system" else None
         passages: list[Passage] = []
         for turn in history:
@@ -101,7 +107,7 @@ class Backbone(Component, ABC):
         return passages
 
     def feeder(self, layer: int, capture: Capture | None = None) -> Feeder:
-        """Override it to feed the streams in one pass."""
+        """Returns a function that feeds streams one by one. Override it to feed them in one pass."""
 
         def feed(streams: Sequence[TextStream], passages: Sequence[Passage]) -> tuple[Tensor, Tensor]:
             taps: list[Tensor] = []
@@ -112,7 +118,7 @@ class Backbone(Component, ABC):
         return feed
 
     def speech_mean(self, clip: Clip) -> Tensor | None:
-        """The mean speech-encoder output, if the model has such an encoder."""
+        """Returns the mean speech-encoder output, if the model has such an encoder."""
         return None
 
     @property
@@ -141,7 +147,7 @@ class Backbone(Component, ABC):
 
     @torch.no_grad()
     def reply_states(self, rows: Sequence[Sequence[Passage]], layers: Sequence[int]) -> list[Tensor]:
-        """For each layer, [reply tokens, width]: the states that predict them. No deeper layer runs."""
+        """Returns each layer's states that predict reply tokens, [reply tokens, width]. No deeper layer runs."""
         dialogues = [dialogue for row in rows for dialogue in row]
         grid = Grid.pack([dialogues] if self.isolates_packed_dialogues else [[each] for each in dialogues])
         index = grid.predicting_index.to(self.device, non_blocking=True)

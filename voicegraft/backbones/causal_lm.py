@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +11,20 @@ from voicegraft.backbones.base import Backbone, Feeder, TextStream
 from voicegraft.backbones.chat_format import ChatFormat
 from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Turn
-from voicegraft.errors import UnusableSample
+from voicegraft.errors import ContextFull, UnusableSample
 from voicegraft.kernels.attention import Spans
+from voicegraft.kernels.decode_cache import DecodeScope, LibraryStep
 from voicegraft.kernels.stepper import Capture, Stepper
-from voicegraft.models.scoped_lm import admit_scopes, lm_options, new_cache, run_lm, takes_scopes
-from voicegraft.pretrained import decoder_layers, load_pretrained, load_weights
+from voicegraft.models.scoped_lm import PACKING, admit_scopes, is_vetoed, lm_options, new_cache, run_lm, takes_scopes
+from voicegraft.pretrained import decoder_layers, load_pretrained, load_weights, weight_dtype
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 class CausalLMBackbone(Backbone):
+    """Reads each user turn's text or transcript through the model's chat template, and remembers earlier turns."""
+
     def __init__(
         self,
         name: str,
@@ -33,24 +39,27 @@ class CausalLMBackbone(Backbone):
             dtype: Of the frozen weights.
             chat_template: Jinja that replaces the tokenizer's. A model without one gets plain "User:" lines.
         """
-        self.name, self.revision, self.dtype, self.chat_template = name, revision, dtype, chat_template
+        self.name = name
+        self.revision = revision
+        self.dtype = dtype
+        self.chat_template = chat_template
 
     def load(self) -> nn.Module:
         from transformers import AutoModelForCausalLM
 
-        return load_weights(AutoModelForCausalLM, self.name, self.revision, getattr(torch, self.dtype))
+        return load_weights(AutoModelForCausalLM, self.name, self.revision, weight_dtype(self.dtype))
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> "PreTrainedModel":
         return admit_scopes(self.load().eval().requires_grad_(False))
 
-    def release(self) -> Any:
+    def release(self) -> "PreTrainedModel":
         """Hands the weights over for training, in fp32. Asking for `model` afterwards reads them again."""
         model = self.model
         del self.model
         return model.float().requires_grad_()
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer
 
         return load_pretrained(AutoTokenizer, self.name, self.revision)
@@ -60,7 +69,7 @@ class CausalLMBackbone(Backbone):
         return ChatFormat(self.load_tokenizer(), self.chat_template)
 
     @property
-    def text_config(self) -> Any:
+    def text_config(self) -> "PreTrainedConfig":
         return self.model.config.get_text_config()
 
     @cached_property
@@ -71,9 +80,19 @@ class CausalLMBackbone(Backbone):
     def width(self) -> int:
         return self.text_config.hidden_size
 
-    @property
+    @cached_property
     def max_positions(self) -> int:
-        return getattr(self.text_config, "max_position_embeddings", None) or 2**20
+        """The context ends where the model would change its rotary frequencies.
+
+        LongRoPE does so past its original length, and dynamic scaling past `max_position_embeddings`. The change
+        applies to all positions of a pass, so it would spoil cached keys and reach other dialogues of a packed row.
+        """
+        limits = [getattr(self.text_config, "max_position_embeddings", None) or 2**20]
+        parameters = getattr(self.text_config, "rope_parameters", None) or {}
+        for rope in [parameters, *parameters.values()]:  # some models have a set for each type of layer
+            if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
+                limits.append(rope["original_max_position_embeddings"])
+        return min(limits)
 
     @cached_property
     def end_ids(self) -> frozenset[int]:
@@ -96,36 +115,44 @@ class CausalLMBackbone(Backbone):
         return self.chat.text(token_ids)
 
     def run(self, grid: Grid) -> None:
+        if max(grid.lengths) > self.max_positions:
+            raise ContextFull(self.max_positions, opens=True)
         packs = self.isolates_packed_dialogues
         options = lm_options(Spans(grid.lengths, self.device)) if packs else {"use_cache": False}
         self.model.get_decoder()(**self.inputs(grid), **options)
 
     def inputs(self, grid: Grid) -> dict[str, Tensor]:
-        """The model's one input, by its name. An adapter that hears puts its speech in here."""
+        """Returns the model's one input, by its name. An adapter that hears puts its speech in here."""
         return {"input_ids": grid.token_ids.to(self.device, non_blocking=True)}
 
-    @cached_property
+    @property
     def isolates_packed_dialogues(self) -> bool:
+        return self._takes_scopes and not is_vetoed(PACKING, self.model)
+
+    @cached_property
+    def _takes_scopes(self) -> bool:
         return takes_scopes(self.model)
 
     def open_stream(self) -> TextStream:
         return _CausalStream(self)
 
     def feeder(self, layer: int, capture: Capture | None = None) -> Feeder:
-        def forward(scope: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
-            named, taps = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}, []
+        def forward(scope: DecodeScope | LibraryStep, inputs: Tensor) -> tuple[Tensor, Tensor]:
+            named = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}
+            taps = []
             with self.watching([layer], lambda _, output: taps.append(scope.last(output[0]))):
                 _, logits = run_lm(self.model, scope.last, **named, **lm_options(scope))
             return taps[-1], logits
 
-        stepper, one_by_one = Stepper("the backbone", forward, capture), super().feeder(layer)
+        stepper = Stepper("the backbone", forward, capture)
+        one_by_one = super().feeder(layer)
 
         def feed(streams: Sequence[Any], passages: Sequence[Passage]) -> tuple[Tensor, Tensor]:
             if not isinstance(streams[0], _CausalStream):  # a subclass's own
                 return one_by_one(streams, passages)
             lengths = [stream.length + len(passage) for stream, passage in zip(streams, passages, strict=True)]
-            if min(lengths) <= self._rotary_switch < max(lengths):
-                return one_by_one(streams, passages)
+            if max(lengths) > self.max_positions:
+                raise ContextFull(self.max_positions, opens=not any(stream.length for stream in streams))
             for stream, length in zip(streams, lengths, strict=True):
                 stream.length = length
             (inputs,) = self.inputs(Grid.pack([passages])).values()
@@ -133,12 +160,6 @@ class CausalLMBackbone(Backbone):
             return taps, logits
 
         return feed
-
-    @cached_property
-    def _rotary_switch(self) -> int:
-        """LongRoPE changes its frequencies for a whole pass once any position in it lies past this."""
-        rope = getattr(self.text_config, "rope_parameters", None) or {}
-        return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
 
     @torch.no_grad()
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
@@ -166,7 +187,8 @@ class CausalLMBackbone(Backbone):
 
 class _CausalStream(TextStream):
     def __init__(self, backbone: CausalLMBackbone) -> None:
-        self.backbone, self.cache = backbone, new_cache(backbone.model, backbone.isolates_packed_dialogues)
+        self.backbone = backbone
+        self.cache = new_cache(backbone.model, backbone.isolates_packed_dialogues)
 
     def feed(self, passage: Passage) -> Tensor:
         return self.backbone.feeder(len(self.backbone.layers))([self], [passage])[1][0]

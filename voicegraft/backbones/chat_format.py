@@ -3,11 +3,14 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
 
 from voicegraft.errors import UnusableSample, VoicegraftError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] | capitalize }}:\n{{ message['content'] }}"
@@ -15,11 +18,15 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
 # Private-use characters that mark places in a rendered template.
-_REPLY, _SLOT, SPEECH = "\ue000", "\ue001", "\ue002"
+_REPLY = "\ue000"
+_SLOT = "\ue001"
+SPEECH = "\ue002"
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, template: str | None = None) -> None:
+    """Tokenizes one turn at a time as the template would within a whole chat. What users type stays text."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.template = template or (None if tokenizer.chat_template else PLAIN_TEMPLATE)
         controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
@@ -29,14 +36,14 @@ class ChatFormat:
 
     @cached_property
     def end_id(self) -> int:
-        """The control token that follows an assistant's words."""
+        """This control token follows an assistant's words."""
         return self.tokenizer.convert_tokens_to_ids(self._end_of_reply(self._after_reply("?")).group())
 
     def prompt_ids(self, user: str, system: str | None, opens: bool) -> list[int]:
         return self._pieces(user, system, opens, speech="")[0]
 
     def around_speech(self, user: str, system: str | None, opens: bool, clips_before: int = 0) -> list[list[int]]:
-        """The prompt before and after the user's speech, which precedes their text."""
+        """Returns the prompt's tokens before and after the user's speech, which precedes their text."""
         return self._remembered_pieces(user, system, opens, SPEECH, clips_before)
 
     def _pieces(
@@ -92,11 +99,14 @@ class ChatFormat:
 
 
 class AudioChatFormat(ChatFormat):
-    """For templates that frame each clip themselves, around a placeholder token."""
+    """This is for templates that frame each clip themselves, around a placeholder token."""
 
-    def __init__(self, tokenizer: Any, template: str | None, audio_token: str, takes_lists: bool) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", template: str | None, audio_token: str, takes_lists: bool
+    ) -> None:
         super().__init__(tokenizer, template)
-        self.audio_token, self._takes_lists = audio_token, takes_lists
+        self.audio_token = audio_token
+        self._takes_lists = takes_lists
 
     def _content(self, text: str) -> Any:
         if not (self._takes_lists and SPEECH in text):

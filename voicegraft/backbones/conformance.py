@@ -15,14 +15,15 @@ REPLY_TOKENS = 6
 
 
 class ConformanceError(VoicegraftError):
-    pass
+    """An adapter's states or text are not those of its untouched model."""
 
 
 def check_backbone(backbone: Backbone, tolerance: float = 1e-3) -> None:
-    """Over three turns with audio, against `reference_reply`. `tolerance` is relative, and suits fp32 weights."""
+    """Compares three turns with audio to `reference_reply`. `tolerance` is relative, and suits fp32 weights."""
     layer = max(1, len(backbone.layers) * 2 // 3)
     history: list[Turn] = []
-    dialogues, taps = [], []
+    dialogues = []
+    taps = []
     for number, (words, answer) in enumerate([(None, "Yes."), ("And this?", "Another one."), (None, "No more.")], 1):
         seconds = 0.8 if backbone.padding_changes_speech else 0.4 + 0.37 * number
         history = [*(history if backbone.has_memory else []), _spoken_turn(number, words, seconds)]
@@ -57,7 +58,8 @@ def _reference(backbone: Backbone, history: Sequence[Turn], layer: int) -> tuple
 
 @torch.no_grad()
 def _streamed(backbone: Backbone, passages: Sequence[Passage], layer: int) -> tuple[list[int], Tensor]:
-    stream, passage = backbone.open_stream(), passages[-1]
+    stream = backbone.open_stream()
+    passage = passages[-1]
     for earlier in passages[:-1]:
         stream.feed(earlier)
     text: list[int] = []

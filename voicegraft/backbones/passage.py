@@ -12,6 +12,8 @@ from voicegraft.corpus.dialogue import Clip
 
 
 class Modality(IntEnum):
+    """A modality says what stands at a position."""
+
     PADDING = 0
     PROMPT_TEXT = 1
     USER_SPEECH = 2
@@ -20,6 +22,8 @@ class Modality(IntEnum):
 
 @dataclass(frozen=True)
 class Passage:
+    """A passage is a run of positions, each with a token and a `Modality`, and the clips that are heard in it."""
+
     token_ids: tuple[int, ...] = ()
     modality: tuple[int, ...] = ()
     clips: tuple[Clip, ...] = ()
@@ -37,9 +41,9 @@ class Passage:
     def join(cls, passages: Iterable["Passage"]) -> "Passage":
         parts = list(passages)
         return cls(
-            tuple(chain.from_iterable(part.token_ids for part in parts)),
-            tuple(chain.from_iterable(part.modality for part in parts)),
-            tuple(chain.from_iterable(part.clips for part in parts)),
+            token_ids=tuple(chain.from_iterable(part.token_ids for part in parts)),
+            modality=tuple(chain.from_iterable(part.modality for part in parts)),
+            clips=tuple(chain.from_iterable(part.clips for part in parts)),
         )
 
     def __len__(self) -> int:
@@ -47,12 +51,14 @@ class Passage:
 
     @property
     def predicting_ids(self) -> list[int]:
-        """The token at each position that predicts a reply token."""
+        """Lists the token at each position that predicts a reply token."""
         return [token for token, kind in zip(self.token_ids, self.modality[1:], strict=False) if kind == Modality.REPLY]
 
 
 @dataclass(frozen=True)
 class Grid:
+    """A grid holds rows of passages, padded on the right to one length."""
+
     token_ids: Tensor  # [rows, positions]
     modality: Tensor  # [rows, positions]
     lengths: tuple[int, ...]  # of the passages, row by row
@@ -64,18 +70,18 @@ class Grid:
         width = max(map(len, joined))
         whole = [Passage.join([row, Passage.of([0] * (width - len(row)), Modality.PADDING)]) for row in joined]
         return cls(
-            torch.tensor([row.token_ids for row in whole]),
-            torch.tensor([row.modality for row in whole]),
-            tuple(len(passage) for row in rows for passage in row),
-            Passage.join(joined).clips,
+            token_ids=torch.tensor([row.token_ids for row in whole]),
+            modality=torch.tensor([row.modality for row in whole]),
+            lengths=tuple(len(passage) for row in rows for passage in row),
+            clips=Passage.join(joined).clips,
         )
 
     def with_speech(self, embeddings: Tensor, heard: Tensor) -> Tensor:
-        """`embeddings` with `heard`, [positions, width], where users speak."""
+        """Returns `embeddings` with `heard`, [positions, width], where users speak."""
         places = (self.modality.flatten() == Modality.USER_SPEECH).nonzero()[:, 0].to(heard.device, non_blocking=True)
         return embeddings.flatten(0, 1).index_copy(0, places, heard.to(embeddings.dtype)).view_as(embeddings)
 
     @property
     def predicting_index(self) -> Tensor:
-        """Flat indices of the positions that predict a reply token. No row starts with a reply."""
+        """These are the flat indices of the positions that predict a reply token. No row starts with a reply."""
         return (self.modality.flatten() == Modality.REPLY).nonzero()[:, 0] - 1

@@ -1,8 +1,8 @@
-"""Whisper's encoder alone, as DrVoice's ear."""
+"""Whisper's encoder alone, through which DrVoice hears."""
 
 import math
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -11,10 +11,15 @@ from voicegraft.audio import Audio
 from voicegraft.backbones.whisper import FRAME_RATE, WINDOW_SECONDS, log_mel
 from voicegraft.component import Component
 from voicegraft.corpus.dialogue import Clip
-from voicegraft.pretrained import load_pretrained, load_weights, weights_fingerprint
+from voicegraft.pretrained import load_pretrained, load_weights, weight_dtype, weights_fingerprint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, WhisperFeatureExtractor
 
 
 class WhisperEncoder(Component):
+    """Turns a clip of any length into 50 frames a second, [frames, width]."""
+
     def __init__(
         self,
         name: str = "openai/whisper-tiny",
@@ -27,21 +32,23 @@ class WhisperEncoder(Component):
             revision: A hub revision.
             dtype: Of the weights while they are frozen.
         """
-        self.name, self.revision, self.dtype = name, revision, dtype
+        self.name = name
+        self.revision = revision
+        self.dtype = dtype
 
-    def load(self) -> Any:
+    def load(self) -> "PreTrainedModel":
         from transformers import WhisperModel
 
-        return load_weights(WhisperModel, self.name, self.revision, getattr(torch, self.dtype)).encoder
+        return load_weights(WhisperModel, self.name, self.revision, weight_dtype(self.dtype)).encoder
 
     @cached_property
-    def feature_extractor(self) -> Any:
+    def feature_extractor(self) -> "WhisperFeatureExtractor":
         from transformers import WhisperFeatureExtractor
 
         return load_pretrained(WhisperFeatureExtractor, self.name, self.revision)
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> "PreTrainedModel":
         return self.load().eval().requires_grad_(False)
 
     @cached_property
@@ -54,18 +61,19 @@ class WhisperEncoder(Component):
 
     @staticmethod
     def frame_count(clip: Clip) -> int:
-        """Of the frames that are more than padding."""
+        """Counts the frames that are more than padding."""
         return math.ceil(clip.seconds * FRAME_RATE)
 
     def features(self, clip: Clip) -> Tensor:
-        """[windows, bins, time]: a long clip is heard window by window, never cut."""
+        """Returns spectrograms, [windows, bins, time]. A long clip is heard window by window, never cut."""
         windows = math.ceil(self.frame_count(clip) / (self.window_seconds * FRAME_RATE))
-        size, audio = self.window_seconds * clip.audio.rate, clip.audio
+        size = self.window_seconds * clip.audio.rate
+        audio = clip.audio
         pieces = [Audio(audio.samples[n * size : (n + 1) * size], audio.rate) for n in range(windows)]
         return log_mel(self.feature_extractor, pieces)
 
     @torch.no_grad()
     def frames(self, clip: Clip) -> Tensor:
-        """[frames, width] from the frozen weights."""
+        """Returns [frames, width] from the frozen weights."""
         features = self.features(clip).to(self.model.device, self.model.dtype, non_blocking=True)
         return self.model(features)[0].flatten(0, 1)[: self.frame_count(clip)].clone()

@@ -1,7 +1,7 @@
 """Random tiny networks: offline and quick, for trying out a cluster or a callback."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -9,7 +9,12 @@ from torch import nn
 from voicegraft.backbones.causal_lm import CausalLMBackbone
 from voicegraft.backbones.speech_encoder import WhisperEncoder
 from voicegraft.backbones.whisper import FRAME_RATE
+from voicegraft.errors import VoicegraftError, require_range
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, WhisperFeatureExtractor
+
+_MOST_SEED = 2**63 - 1
 _CONTROLS = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 _TEMPLATE = (
     "{% for message in messages %}<|{{ message['role'] }}|>{{ message['content'] }}<|end|>{% endfor %}"
@@ -17,7 +22,7 @@ _TEMPLATE = (
 )
 
 
-def _seeded(model_class: Any, config: Any, seed: int) -> Any:
+def _seeded(model_class: "type[PreTrainedModel]", config: "PreTrainedConfig", seed: int) -> "PreTrainedModel":
     with torch.random.fork_rng(devices=[]):
         model = model_class(config)
     # Drawn here, so that the weights stay the same whatever transformers' initialisation becomes.
@@ -29,11 +34,17 @@ def _seeded(model_class: Any, config: Any, seed: int) -> Any:
 
 
 class TinyBackbone(CausalLMBackbone):
-    """A Llama with tied embeddings and a byte tokenizer."""
+    """This random Llama has two attention heads, tied embeddings and a byte tokenizer."""
 
     def __init__(self, width: int = 32, depth: int = 4, seed: int = 0) -> None:
+        if width < 4 or width % 4:  # rotary positions need an even width in each of the two heads
+            raise VoicegraftError(f"TinyBackbone's width must be a positive multiple of 4, not {width}.")
+        require_range("TinyBackbone's depth", depth, least=1)
+        require_range("TinyBackbone's seed", seed, least=-_MOST_SEED, most=_MOST_SEED)
         super().__init__("the tiny backbone", chat_template=_TEMPLATE)
-        self._width, self._depth, self._seed = width, depth, seed
+        self._width = width
+        self._depth = depth
+        self._seed = seed
 
     def load(self) -> nn.Module:
         from transformers import LlamaConfig, LlamaForCausalLM
@@ -51,7 +62,7 @@ class TinyBackbone(CausalLMBackbone):
         )
         return _seeded(LlamaForCausalLM, config, self._seed)
 
-    def load_tokenizer(self) -> Any:
+    def load_tokenizer(self) -> "PreTrainedTokenizerBase":
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
         from transformers import PreTrainedTokenizerFast
 
@@ -64,9 +75,10 @@ class TinyBackbone(CausalLMBackbone):
 
 
 class TinyEncoder(WhisperEncoder):
-    """A Whisper encoder that hears 2 s at a time."""
+    """This random Whisper encoder hears 2 s at a time."""
 
     def __init__(self, seed: int = 0) -> None:
+        require_range("TinyEncoder's seed", seed, least=-_MOST_SEED, most=_MOST_SEED)
         super().__init__("the tiny encoder")
         self._seed = seed
 
@@ -74,7 +86,7 @@ class TinyEncoder(WhisperEncoder):
     def window_seconds(self) -> int:
         return 2
 
-    def load(self) -> Any:
+    def load(self) -> "PreTrainedModel":
         from transformers import WhisperConfig
         from transformers.models.whisper import modeling_whisper
 
@@ -83,7 +95,7 @@ class TinyEncoder(WhisperEncoder):
         return _seeded(modeling_whisper.WhisperEncoder, config, self._seed)
 
     @cached_property
-    def feature_extractor(self) -> Any:
+    def feature_extractor(self) -> "WhisperFeatureExtractor":
         from transformers import WhisperFeatureExtractor
 
         return WhisperFeatureExtractor(chunk_length=self.window_seconds)

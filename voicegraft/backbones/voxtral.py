@@ -16,7 +16,10 @@ _EARLIER = (Turn("user", "?"), Turn("assistant", "!"))
 
 
 class VoxtralBackbone(AudioLMBackbone):
-    model_class, processor_class = "VoxtralForConditionalGeneration", "VoxtralProcessor"
+    """Voxtral hears and reads over many turns, but takes no system turn."""
+
+    model_class = "VoxtralForConditionalGeneration"
+    processor_class = "VoxtralProcessor"
 
     def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         if system:

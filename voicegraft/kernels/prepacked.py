@@ -1,4 +1,7 @@
-"""For decoding on a CPU: matrices stored as its kernels read them, which otherwise rearrange them at every step."""
+"""For decoding on a CPU: matrices stored as its kernels read them, which otherwise rearrange them at every step.
+
+The plain twin is `nn.Linear`.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -6,36 +9,44 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from voicegraft.models.speech_output import SpeechOutput
-from voicegraft.models.transformer import Transformer
+from voicegraft.internals.torch_private import cpu_has_bf16, prepack_weight, prepacked_linear
+from voicegraft.kernels import self_check
 
 MOST_COPIED_BYTES = 2e9
 
 
 def is_quicker(device: torch.device) -> bool:
-    """On the processors where that was measured."""
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    """Whether to prepack on this device. The gain was measured only on processors with native bf16."""
+    has_kernels = device.type == "cpu" and torch.backends.mkldnn.is_available() and cpu_has_bf16()
+    return has_kernels and self_check.quick_paths_are_on()
+
+
+class Prepackable(nn.Module):
+    """Marks a module that, in decoding, only calls its linear layers and never reads their weights."""
 
 
 class PrepackedLinear(nn.Module):
+    """Computes what `linear` does from a prepacked copy of its matrix. It has no backward pass."""
+
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self._matrix, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 1), linear.bias
+        self._matrix = prepack_weight(linear.weight.detach())
+        self.bias = linear.bias
 
     def forward(self, states: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self._matrix, self.bias, "none", [], "")
+        return prepacked_linear(states, self._matrix, self.bias)
 
 
 def prepack(network: nn.Module) -> None:
-    """Replaces the matrices of our own transformers and speech outputs. The network can then only decode."""
-    for part in [module for module in network.modules() if isinstance(module, Transformer | SpeechOutput)]:
+    """Replaces the linear layers within each `Prepackable` part. The network can then only decode."""
+    for part in [module for module in network.modules() if isinstance(module, Prepackable)]:
         for name, module in list(part.named_modules()):
             if isinstance(module, nn.Linear):
                 part.set_submodule(name, PrepackedLinear(module))
 
 
 class PrepackedCopies:
-    """For a frozen model, which must stay untouched outside our own steps. A large one gets none."""
+    """Holds copies for a frozen model, which must stay untouched outside our own steps. A large one gets none."""
 
     def __init__(self, parts: Iterable[nn.Module] = ()) -> None:
         linears = [module for part in parts for module in part.modules() if type(module) is nn.Linear]
@@ -44,6 +55,7 @@ class PrepackedCopies:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Within it, the model's linear layers compute from the copies."""
         for linear, forward in self._copies.items():
             vars(linear)["forward"] = forward
         try:

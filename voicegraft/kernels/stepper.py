@@ -2,14 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from voicegraft.kernels import self_check
-from voicegraft.kernels.decode_cache import FixedStep, KeyValues, Steps, capacity_for
-from voicegraft.models.scoped_lm import LibraryStep
+from voicegraft.kernels.decode_cache import DecodeCache, FixedStep, KeyValues, LibraryStep, Steps, capacity_for
 
 Outputs = tuple[Tensor, ...]
 Forward = Callable[..., Outputs]  # from a scope and inputs of [positions, ...] to outputs of [sequences, ...]
@@ -18,7 +16,8 @@ Capture = Callable[[Callable[[], Outputs]], Callable[[], Outputs]]
 
 def cuda_graph(function: Callable[[], Outputs]) -> Callable[[], Outputs]:
     """Records `function` once. Calling the result runs its kernels again on the same memory."""
-    side, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
+    side = torch.cuda.Stream()
+    mode = torch.cuda.get_sync_debug_mode()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         function()
@@ -41,13 +40,18 @@ def cuda_graph(function: Callable[[], Outputs]) -> Callable[[], Outputs]:
 
 
 class Stepper:
+    """Runs a network's decoding steps. The plain path calls `forward` each time; the quick one replays a CUDA graph."""
+
     def __init__(self, name: str, forward: Forward, capture: Capture | None) -> None:
         """With `capture`, a lone sequence that grows by one position is replayed from a recording."""
-        self._name, self._forward, self._capture = name, forward, capture
+        self._name = name
+        self._forward = forward
+        self._capture = capture if self_check.quick_paths_are_on() else None
         self._recordings: dict[int, _Recording] = {}  # by capacity
 
     @torch.inference_mode()
-    def __call__(self, caches: Sequence[Any], counts: Sequence[int], *inputs: Tensor) -> Outputs:
+    def __call__(self, caches: Sequence[DecodeCache], counts: Sequence[int], *inputs: Tensor) -> Outputs:
+        """Appends `counts` positions to the caches. Each input holds those positions, sequence after sequence."""
         cache = caches[0]
         if not isinstance(cache, KeyValues):  # transformers' own caches cannot share a pass
             parts = zip(caches, *(each.split(list(counts)) for each in inputs), strict=True)
@@ -62,9 +66,11 @@ class Stepper:
         return plain
 
     def _record(self, cache: KeyValues, inputs: Sequence[Tensor], wanted: Outputs) -> None:
-        """And tries the recording on a copy of the step that was just taken."""
-        capacity, copy = capacity_for(cache.length), KeyValues()
-        copy.length, copy.stored = cache.length - 1, dict(cache.stored)
+        """Records a step, and tries the recording on a copy of the step that was just taken."""
+        capacity = capacity_for(cache.length)
+        copy = KeyValues()
+        copy.length = cache.length - 1
+        copy.stored = dict(cache.stored)
 
         def replayed() -> Outputs:
             assert self._capture
@@ -72,32 +78,34 @@ class Stepper:
             return self._recordings[capacity].step(copy, inputs)
 
         if not self_check.agrees(f"CUDA graphs for {self._name}", replayed, wanted):
-            self._capture, self._recordings = None, {}
+            self._capture = None
+            self._recordings = {}
 
 
 class _Recording:
-    """It reads one fixed cache, in which the sequence that last used it lives."""
+    """A recorded step reads one fixed cache, whose owner is the sequence that last used it."""
 
     def __init__(self, forward: Forward, capture: Capture, like: KeyValues, inputs: Sequence[Tensor]) -> None:
         self._stored = {layer: torch.zeros_like(stored) for layer, stored in like.stored.items()}
         self._inputs = [each.clone() for each in inputs]
         self._position = torch.zeros(1, dtype=torch.long, device=inputs[0].device)
-        self._tenant: Callable[[], KeyValues | None] = lambda: None
+        self._owner: Callable[[], KeyValues | None] = lambda: None
         with torch.accelerator.device_index(inputs[0].device.index):
             self._replay = capture(lambda: forward(FixedStep(self._stored, self._position), *self._inputs))
 
     def step(self, cache: KeyValues, inputs: Sequence[Tensor]) -> Outputs:
         if cache.stored is not self._stored:
-            self._move_in(cache)
+            self._change_owner(cache)
         self._position.fill_(cache.length)
         for fixed, each in zip(self._inputs, inputs, strict=True):
             fixed.copy_(each)
         cache.length += 1
         return tuple(output.clone() for output in self._replay())
 
-    def _move_in(self, cache: KeyValues) -> None:
-        if (tenant := self._tenant()) and tenant.stored is self._stored:
-            tenant.stored = {layer: stored.clone() for layer, stored in self._stored.items()}
+    def _change_owner(self, cache: KeyValues) -> None:
+        if (owner := self._owner()) and owner.stored is self._stored:
+            owner.stored = {layer: stored.clone() for layer, stored in self._stored.items()}
         for layer, stored in self._stored.items():
             stored[:, :, : cache.length] = cache.stored[layer][:, :, : cache.length]
-        cache.stored, self._tenant = self._stored, weakref.ref(cache)
+        cache.stored = self._stored
+        self._owner = weakref.ref(cache)

@@ -1,1 +1,1 @@
-"""Plain `nn.Module`s: the maths of both methods."""
+"""The plain `nn.Module`s that the methods share."""

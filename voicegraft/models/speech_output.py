@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from voicegraft.kernels.cross_entropy import TokenScores
+from voicegraft.kernels.prepacked import Prepackable
 from voicegraft.models.transformer import linear
 from voicegraft.names import keyword
 
@@ -14,36 +15,44 @@ NO_TOKEN = -1
 
 
 def speaker_number(speakers: tuple[str, ...], speaker: str | None) -> int:
-    """0 stands for every voice that the recipe does not list."""
+    """Returns a voice's row of the speaker embedding. Row 0 stands for every voice that the recipe does not list."""
     listed = [keyword(name) for name in speakers]
     return listed.index(keyword(speaker)) + 1 if speaker and keyword(speaker) in listed else 0
 
 
 @dataclass(frozen=True)
 class SpeechTargets:
-    """Sorted into codebooks by the loader, so that the step needs no count from the device."""
+    """The tokens to predict. The loader sorts them into codebooks, so that a step needs no count from the device."""
 
-    tokens: Tensor
-    codebook: Tensor  # of each token
+    tokens: Tensor  # [tokens]
+    codebook: Tensor  # [tokens]: the codebook of each
     rows: list[Tensor]  # for each codebook, where its tokens are
 
     @classmethod
     def of(cls, tokens: Tensor, codebooks: int, codebook_size: int) -> "SpeechTargets":
         codebook = tokens // codebook_size % codebooks
-        return cls(tokens, codebook, [(codebook == number).nonzero()[:, 0] for number in range(codebooks)])
+        rows = [(codebook == number).nonzero()[:, 0] for number in range(codebooks)]
+        return cls(tokens=tokens, codebook=codebook, rows=rows)
 
 
-class SpeechOutput(nn.Module):
-    """Scores only the codebook that is due. The end token, id `vocabulary`, competes only where a frame starts."""
+class SpeechOutput(Prepackable):
+    """The output layer has a matrix for each codebook, and scores only the codebook that is due.
+
+        logits_t = heads[t % codebooks](state_t)        [width] to [codebook size]
+
+    Token t of a reply has the id (t % codebooks) * codebook_size + its code. The end token, `end_id`, is one more
+    choice of the first codebook, so speech ends only between frames.
+    """
 
     def __init__(self, width: int, codebooks: int, codebook_size: int) -> None:
         super().__init__()
-        self.codebooks, self.codebook_size = codebooks, codebook_size
+        self.codebooks = codebooks
+        self.codebook_size = codebook_size
         self.end_id = codebooks * codebook_size
         self.heads = nn.ModuleList(linear(width, codebook_size + (number == 0)) for number in range(codebooks))
 
     def logits(self, states: Tensor, positions: Sequence[int]) -> list[Tensor]:
-        """For each row of `states`, the choices for that token number of its reply, on the CPU."""
+        """Returns each row's logits on the CPU. `positions` says which token of its reply each row predicts."""
         found: dict[int, Tensor] = {}
         for number, head in enumerate(self.heads):
             if rows := [row for row, position in enumerate(positions) if position % self.codebooks == number]:
@@ -52,6 +61,7 @@ class SpeechOutput(nn.Module):
         return [found[row] for row in range(len(positions))]
 
     def token_id(self, choice: int, position: int) -> int:
+        """Turns an index into the logits at `position` into a token."""
         return self.end_id if choice == self.codebook_size else position % self.codebooks * self.codebook_size + choice
 
     def forward(self, states: Tensor, targets: SpeechTargets) -> TokenScores:
@@ -64,5 +74,9 @@ class SpeechOutput(nn.Module):
             for head, rows in zip(self.heads, targets.rows, strict=True)
         ]
         order = torch.cat(targets.rows)
-        loss, correct = torch.cat([part.loss for part in parts]), torch.cat([part.correct for part in parts])
-        return TokenScores(*(torch.empty_like(each).index_copy(0, order, each) for each in (loss, correct)))
+        loss = torch.cat([part.loss for part in parts])
+        correct = torch.cat([part.correct for part in parts])
+        return TokenScores(
+            loss=torch.empty_like(loss).index_copy(0, order, loss),
+            correct=torch.empty_like(correct).index_copy(0, order, correct),
+        )

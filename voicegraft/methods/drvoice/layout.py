@@ -1,4 +1,8 @@
-"""DrVoice's rows: a dialogue in one of the seven patterns, with text and grouped speech in parallel."""
+"""DrVoice's rows: a dialogue in one of the seven patterns, with text and grouped speech in parallel.
+
+A *row* is a fixed budget of positions, filled with whole dialogues. A *pattern* says whether the user is heard or
+read, and which parts the assistant's turn has.
+"""
 
 import os
 from dataclasses import dataclass, field
@@ -15,6 +19,7 @@ from voicegraft.datamodules.batch import Batch, RowLayout
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
+from voicegraft.kernels.attention import FEWEST_SYMBOLIC_POSITIONS
 from voicegraft.methods.drvoice.network import AddedToken, DrVoiceConfig, LLMInputs, Targets
 from voicegraft.methods.drvoice.parts import PATTERNS, DrVoiceParts, Pattern
 from voicegraft.models.speech_output import SpeechTargets, speaker_number
@@ -23,7 +28,7 @@ from voicegraft.training.schedule import Stage
 
 @dataclass
 class Script:
-    """One dialogue, position by position. The fields are those of `LLMInputs` and `Targets`."""
+    """A script lays out one dialogue, position by position. The fields are those of `LLMInputs` and `Targets`."""
 
     pattern: str = ""
     clips: list[Clip] = field(default_factory=list)
@@ -42,6 +47,7 @@ class Script:
     turn_lengths: list[int] = field(default_factory=list)
 
     def read(self, passage: Passage) -> None:
+        """Appends a prompt, which has no targets."""
         start = len(self.token_ids)
         self.heard_at += [start + at for at, kind in enumerate(passage.modality) if kind == Modality.USER_SPEECH]
         self.token_ids += passage.token_ids
@@ -55,16 +61,22 @@ class Script:
 
 @dataclass(frozen=True, kw_only=True)
 class DrVoiceBatch(Batch):
+    """A micro-batch is flat over its dialogues, with no padding."""
+
     patterns: list[str]  # of each dialogue
-    lengths: list[int]
+    lengths: list[int]  # the positions of each dialogue
     clips: list[Clip]
     inputs: LLMInputs
     targets: Targets
 
 
 class DrVoiceLayout(RowLayout):
+    """Turns dialogues into scripts, each in a pattern drawn by weight, and rows of those into batches."""
+
     def __init__(self, parts: DrVoiceParts, config: DrVoiceConfig, pattern_weights: dict[str, float]) -> None:
-        self.parts, self.config, self.pattern_weights = parts, config, pattern_weights
+        self.parts = parts
+        self.config = config
+        self.pattern_weights = pattern_weights
         self.cache: StateCache | None = None
 
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
@@ -89,7 +101,8 @@ class DrVoiceLayout(RowLayout):
 
     def _speak(self, script: Script, text: list[int], turn: Turn) -> None:
         assert turn.tokens is not None
-        config, start = self.config, len(script.token_ids)
+        config = self.config
+        start = len(script.token_ids)
         speech = [*turn.tokens.tolist(), config.end_id]
         groups = -(-len(speech) // config.group_size)
         steps = max(len(text), config.text_lead + groups)
@@ -119,11 +132,12 @@ class DrVoiceLayout(RowLayout):
 
     def collate(self, rows: list[Row]) -> DrVoiceBatch:
         examples: list[Script] = [example.encoding.content for row in rows for (example,) in row]
-        scripts = examples or [Script(token_ids=[0])]
+        scripts = examples or [Script(token_ids=[0] * FEWEST_SYMBOLIC_POSITIONS)]
         starts = [0, *accumulate(len(script.token_ids) for script in scripts)]
         places = [0, *accumulate(len(script.speaking_at) * self.config.group_size for script in scripts)]
         turn_lengths = [length for script in scripts for length in script.turn_lengths]
-        idle = [] if turn_lengths else [0]  # the speech head runs in every batch, since ranks move in step
+        # Ranks move in step, so in a batch with no speech the head runs all the same, on an idle turn with no target.
+        idle = [] if turn_lengths else [0] * FEWEST_SYMBOLIC_POSITIONS
 
         def joined(name: str, offsets: list[int] | None = None, otherwise: list[int] | None = None) -> Tensor:
             parts = zip(scripts, offsets or [0] * len(scripts), strict=False)
@@ -139,21 +153,21 @@ class DrVoiceLayout(RowLayout):
             lengths=[len(script.token_ids) for script in scripts],
             clips=[clip for script in scripts for clip in script.clips],
             inputs=LLMInputs(
-                joined("token_ids"),
-                joined("heard_at", starts),
-                joined("grouped_at", starts),
-                joined("groups").view(-1, self.config.group_size),
+                token_ids=joined("token_ids"),
+                heard_at=joined("heard_at", starts),
+                grouped_at=joined("grouped_at", starts),
+                groups=joined("groups").view(-1, self.config.group_size),
             ),
             targets=Targets(
-                joined("text_at", starts),
-                joined("text"),
-                joined("speaking_at", starts, idle),
-                joined("spoken_text", otherwise=idle),
-                joined("speakers", otherwise=idle),
-                joined("token_places", places, idle),
-                joined("previous", otherwise=idle),
-                SpeechTargets.of(joined("speech"), self.config.codebooks, self.config.codebook_size),
-                turn_lengths or [1],
+                text_at=joined("text_at", starts),
+                text=joined("text"),
+                speaking_at=joined("speaking_at", starts, otherwise=idle),
+                spoken_text=joined("spoken_text", otherwise=idle),
+                speakers=joined("speakers", otherwise=idle),
+                token_places=joined("token_places", places, otherwise=idle),
+                previous=joined("previous", otherwise=idle),
+                speech=SpeechTargets.of(joined("speech"), self.config.codebooks, self.config.codebook_size),
+                turn_lengths=turn_lengths or [len(idle)],
             ),
         )
 

@@ -2,21 +2,38 @@
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from voicegraft.errors import require_range
 from voicegraft.kernels.cross_entropy import TokenScores
+from voicegraft.kernels.decode_cache import DecodeCache, DecodeScope, LibraryStep
 from voicegraft.methods.drvoice.speech_head import SpeechRefinedHead
-from voicegraft.models.scoped_lm import LMTraits, PretrainedDecoder, SpanLayout, lm_options, new_cache, run_lm
+from voicegraft.models.scoped_lm import (
+    CHUNKED_LOGITS,
+    PACKING,
+    LMOutput,
+    LMTraits,
+    PretrainedDecoder,
+    SpanLayout,
+    is_vetoed,
+    lm_options,
+    new_cache,
+    run_lm,
+)
 from voicegraft.models.speech_output import SpeechOutput, SpeechTargets
 from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class AddedToken(IntEnum):
-    """Rows appended to the LLM's embeddings. The pattern places them, so the LLM never predicts one."""
+    """These rows are appended to the LLM's embeddings. The pattern places them, so the LLM never predicts one."""
 
     SILENCE = 0  # the text stream once its words have ended
     TRANSCRIPT = 1  # each of these three opens a part of the assistant's turn
@@ -26,6 +43,8 @@ class AddedToken(IntEnum):
 
 @dataclass(frozen=True)
 class DrVoiceConfig:
+    """All that is needed to build the network again. `DrVoice` describes the settings that a recipe gives."""
+
     text_vocabulary: int  # of the base LLM
     encoder_width: int
     codebooks: int
@@ -39,6 +58,11 @@ class DrVoiceConfig:
     speech_embedding_width: int = 512
     speakers: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        for name in ("codebooks", "codebook_size", "group_size", "frames_per_position", "speech_embedding_width"):
+            require_range(name, getattr(self, name), least=1)
+        require_range("text_lead", self.text_lead)
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "DrVoiceConfig":
         config = cls(**fields)
@@ -50,7 +74,7 @@ class DrVoiceConfig:
 
     @property
     def silence_id(self) -> int:
-        """Pads the speech stream."""
+        """This token pads the speech stream."""
         return self.end_id + 1
 
     def added_id(self, token: AddedToken) -> int:
@@ -59,7 +83,7 @@ class DrVoiceConfig:
 
 @dataclass(frozen=True)
 class LLMInputs:
-    """Flat over dialogues, with no padding."""
+    """What the LLM reads is flat over dialogues, with no padding."""
 
     token_ids: Tensor  # [positions]
     heard_at: Tensor  # the positions of users' speech, whose ids are ignored
@@ -69,8 +93,10 @@ class LLMInputs:
 
 @dataclass(frozen=True)
 class Targets:
+    """These say where the LLM predicts text and speech, and what it should predict there."""
+
     text_at: Tensor  # the positions that predict `text`
-    text: Tensor
+    text: Tensor  # [text targets]
     speaking_at: Tensor  # [groups]: the positions that predict a group
     spoken_text: Tensor  # [groups]: the text token chosen at each
     speakers: Tensor  # [groups]
@@ -81,26 +107,32 @@ class Targets:
 
 
 class SpeechAdapter(nn.Module):
-    """Stacks the encoder's frames down to the LLM's rate, and projects them."""
+    """Brings the encoder's frames down to the LLM's rate, with n frames for each position.
+
+    position = mlp(concat(norm(frame_1), ..., norm(frame_n)))        [n, encoder width] to [LLM width]
+    """
 
     def __init__(self, config: DrVoiceConfig, width: int, scale: float) -> None:
         super().__init__()
-        self.frames_per_position, stacked = (
-            config.frames_per_position,
-            config.frames_per_position * config.encoder_width,
-        )
+        self.frames_per_position = config.frames_per_position
+        stacked = config.frames_per_position * config.encoder_width
         self.mlp = nn.Sequential(
             linear(stacked, width, stacked**-0.5), nn.GELU(), linear(width, width, scale / width**0.5)
         )
 
     def forward(self, clips: list[Tensor]) -> Tensor:
-        """Clips of [frames, encoder width] to [positions, width]."""
+        """Maps clips of [frames, encoder width] to [positions, width]."""
         padded = torch.cat([pad(frames, (0, 0, 0, -len(frames) % self.frames_per_position)) for frames in clips])
         frames = normalise(padded.to(next(self.parameters()).dtype))
-        return self.mlp(frames.unflatten(0, (-1, self.frames_per_position)).flatten(1))
+        return self.mlp(rearrange(frames, "(positions n) width -> positions (n width)", n=self.frames_per_position))
 
 
 class Grouping(nn.Module):
+    """Makes one LLM input of a *group* of k speech tokens.
+
+    input = projection(concat(embedding(token_1), ..., embedding(token_k)))        [k] to [LLM width]
+    """
+
     def __init__(self, config: DrVoiceConfig, width: int, scale: float) -> None:
         super().__init__()
         self.embedding = nn.Embedding(config.silence_id + 1, config.speech_embedding_width)
@@ -114,21 +146,35 @@ class Grouping(nn.Module):
 
 
 class DrVoiceNetwork(nn.Module):
+    """One LLM hears, writes and speaks. While it speaks, each position carries a text token and a group of speech.
+
+    x_t = adapter(frames_t)                          where the user speaks
+    x_t = embedding(text_t) + grouping(group_t)      where the assistant speaks; elsewhere, the embedding alone
+    h = llm(x)                                       [positions, LLM width], causal within a dialogue
+    text_(t+1) ~ lm_head(h_t)                        [text vocabulary]
+    group_(t+1) ~ speech_head(h_t, text_(t+1))       [group size, codebook size]
+    """
+
     def __init__(
         self,
         config: DrVoiceConfig,
-        llm: Any,
+        llm: "PreTrainedModel",
         traits: LMTraits,
         refiner: PretrainedDecoder | None = None,
-        encoder: nn.Module | None = None,
+        encoder: "PreTrainedModel | None" = None,
     ) -> None:
         """`encoder` is given only if it trains. A frozen one stays outside, and callers pass its frames."""
         super().__init__()
-        self.config, self.llm, self.encoder, self.traits = config, _with_added_tokens(llm), encoder, traits
+        self.config = config
+        self.llm = _with_added_tokens(llm)
+        self.encoder = encoder
+        self.traits = traits
         with torch.no_grad():
             sample = llm.get_input_embeddings()(torch.arange(min(config.text_vocabulary, 1024), device=llm.device))
-        width, scale = sample.shape[1], INIT_STD if sample.is_meta else float(sample.std())
-        self.adapter, self.grouping = SpeechAdapter(config, width, scale), Grouping(config, width, scale)
+        width = sample.shape[1]
+        scale = INIT_STD if sample.is_meta else float(sample.std())
+        self.adapter = SpeechAdapter(config, width, scale)
+        self.grouping = Grouping(config, width, scale)
 
         head_width = (
             refiner.decoder.get_input_embeddings().weight.shape[1] if refiner else config.speech_head.width or width
@@ -136,41 +182,46 @@ class DrVoiceNetwork(nn.Module):
         self.speaker_embedding = nn.Embedding(len(config.speakers) + 1, head_width)
         nn.init.zeros_(self.speaker_embedding.weight)
         self.speech_head = SpeechRefinedHead(
-            llm.get_output_embeddings().weight.shape[1],
-            width if config.text_conditioning else None,
-            head_width,
-            config.group_size,
-            SpeechOutput(head_width, config.codebooks, config.codebook_size),
-            None if config.head_kind == "parallel" else refiner or Transformer(head_width, config.speech_head),
+            llm_width=llm.get_output_embeddings().weight.shape[1],
+            text_width=width if config.text_conditioning else None,
+            width=head_width,
+            group_size=config.group_size,
+            output=SpeechOutput(head_width, config.codebooks, config.codebook_size),
+            refiner=None if config.head_kind == "parallel" else refiner or Transformer(head_width, config.speech_head),
         )
 
+    @property
+    def _is_scoped(self) -> bool:
+        return self.traits.takes_scopes and not is_vetoed(PACKING, self.llm)
+
     def encode(self, features: Tensor, frame_counts: list[int]) -> list[Tensor]:
-        """Clips' frames from the trained encoder; `features` holds the windows of all clips in order."""
+        """Returns each clip's frames from the trained encoder. `features` holds the windows of all clips in order."""
         assert self.encoder
-        frames = self.encoder(features.to(self.encoder.conv1.weight.dtype))[0]  # type: ignore[union-attr,arg-type]
+        frames = self.encoder(features.to(self.encoder.conv1.weight.dtype))[0]
         windows = [max(1, -(-count // frames.shape[1])) for count in frame_counts]
         return [clip.flatten(0, 1)[:count] for clip, count in zip(frames.split(windows), frame_counts, strict=True)]
 
     def embed(self, inputs: LLMInputs, clips: list[Tensor]) -> Tensor:
-        """[positions, width]. With no speech the adapter and grouping run on no rows, and so still get gradients."""
+        """Returns x. With no speech the adapter and grouping run on no rows, so all ranks get the same gradients."""
         text = self.llm.get_input_embeddings()(inputs.token_ids)
         heard = self.adapter(clips or [text.new_zeros(0, self.config.encoder_width)])
         text = text.index_copy(0, inputs.heard_at, heard.to(text.dtype))
         return text.index_add(0, inputs.grouped_at, self.grouping(inputs.groups).to(text.dtype))
 
-    def open_cache(self) -> Any:
-        return new_cache(self.llm, self.traits.takes_scopes)
+    def open_cache(self) -> DecodeCache:
+        return new_cache(self.llm, self._is_scoped)
 
-    def step(self, scope: Any, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sequence's last state and text logits."""
+    def step(self, scope: DecodeScope | LibraryStep, embeddings: Tensor) -> LMOutput:
+        """Appends embeddings to cached sequences, and returns each one's last state and text logits."""
         states, logits = run_lm(self.llm, scope.last, inputs_embeds=embeddings[None], **lm_options(scope))
-        return scope.last(states), logits[:, : self.config.text_vocabulary]
+        return LMOutput(states=scope.last(states), logits=logits[:, : self.config.text_vocabulary])
 
     def _read(self, embeddings: Tensor, lengths: list[int], targets: Targets) -> tuple[Tensor, TokenScores]:
-        """The LLM's last states, and the scores of the text."""
-        layout, words = SpanLayout(lengths, self.traits.takes_scopes, embeddings.device), self.config.text_vocabulary
+        """Returns the LLM's last states, and the scores of the text."""
+        layout = SpanLayout(lengths, embeddings.device, scoped=self._is_scoped)
+        words = self.config.text_vocabulary
         inputs = layout.inputs(embeddings)
-        if self.traits.has_plain_logits:
+        if self.traits.has_plain_logits and not is_vetoed(CHUNKED_LOGITS, self.llm):
             states = layout.unpadded(self.llm.get_decoder()(**inputs)[0].flatten(0, 1))
             matrix = self.llm.get_output_embeddings().weight[:words]
             return states, TokenScores.from_states(states.index_select(0, targets.text_at), matrix, targets.text)
@@ -178,13 +229,14 @@ class DrVoiceNetwork(nn.Module):
         return layout.unpadded(padded), TokenScores.from_logits(logits[:, :words], targets.text)
 
     def conditions(self, states: Tensor, text_ids: Tensor, speakers: Tensor) -> Tensor:
+        """Returns the speech head's input for each token of these groups, [groups x group size, head width]."""
         text = self.llm.get_input_embeddings()(text_ids)
         return self.speech_head.conditions(states, text, self.speaker_embedding(speakers))
 
     def forward(
         self, inputs: LLMInputs, lengths: list[int], heard: list[Tensor] | tuple[Tensor, list[int]], targets: Targets
     ) -> TokenScores:
-        """Teacher forcing: the loss of each text target and then of each speech target, and whether it was predicted.
+        """Scores the text targets and then the speech targets, by teacher forcing.
 
         `heard` is the clips' frames, or the arguments of `encode` when the encoder trains.
         """
@@ -195,10 +247,10 @@ class DrVoiceNetwork(nn.Module):
             conditions.index_select(0, targets.token_places), targets.previous, targets.turn_lengths
         )
         speech = self.speech_head.output(refined, targets.speech)
-        return TokenScores(torch.cat([text.loss, speech.loss]), torch.cat([text.correct, speech.correct]))
+        return TokenScores(loss=torch.cat([text.loss, speech.loss]), correct=torch.cat([text.correct, speech.correct]))
 
 
-def _with_added_tokens(llm: Any) -> Any:
+def _with_added_tokens(llm: "PreTrainedModel") -> "PreTrainedModel":
     """The new rows depend on the base weights alone, so a frozen LLM need not be saved."""
     rows = llm.get_input_embeddings().weight.shape[0]
     llm.resize_token_embeddings(rows + len(AddedToken), mean_resizing=False)

@@ -1,22 +1,30 @@
 """DrVoice's Speech Refined Head (SRH): from one LLM state to the tokens of its group."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from einops import rearrange
 from torch import Tensor, nn
 
-from voicegraft.kernels.decode_cache import KeyValues
+from voicegraft.kernels.attention import AttentionScope
+from voicegraft.kernels.decode_cache import DecodeCache, KeyValues, LibraryStep
 from voicegraft.models.scoped_lm import PretrainedDecoder
 from voicegraft.models.speech_output import SpeechOutput
 from voicegraft.models.transformer import INIT_STD, RMSNorm, Transformer, linear, normalise
 
 
 class SpeechRefinedHead(nn.Module):
-    """With no `refiner` it is the ablation's parallel head: each token comes from its own vector alone."""
+    """Turns the LLM's state h_g, [LLM width], into the k speech tokens of group g, one token after another.
+
+        c_(g,1..k) = split(norm(h_g)) + text_projection(norm(text_g)) + voice        [k, width]
+        z = refiner(c_t + embedding(token_(t-1)))        [tokens, width], causal over all groups of a turn
+        token_t ~ output(z_t)
+
+    With no `refiner` it is the ablation's parallel head, z_t = norm(c_t). With no `text_width` it reads no text.
+    """
 
     def __init__(
         self,
+        *,
         llm_width: int,
         text_width: int | None,
         width: int,
@@ -25,7 +33,9 @@ class SpeechRefinedHead(nn.Module):
         refiner: Transformer | PretrainedDecoder | None,
     ) -> None:
         super().__init__()
-        self.group_size, self.refiner, self.output = group_size, refiner, output
+        self.group_size = group_size
+        self.refiner = refiner
+        self.output = output
         # Both read unit-norm inputs; this scale makes their outputs as large as an embedding.
         self.split = linear(llm_width, group_size * width, INIT_STD / llm_width**0.5)
         self.text_projection = linear(text_width, width, INIT_STD / text_width**0.5) if text_width else None
@@ -40,21 +50,22 @@ class SpeechRefinedHead(nn.Module):
         return self.output.end_id
 
     def conditions(self, states: Tensor, text: Tensor, voices: Tensor) -> Tensor:
-        """[groups x group size, width], from each group's LLM state, the text token chosen there, and its voice."""
+        """Returns c, [groups x k, width], from each group's LLM state, the text token chosen there, and its voice."""
         vectors = rearrange(self.split(normalise(states)), "g (k d) -> g k d", k=self.group_size)
         shared = voices if self.text_projection is None else voices + self.text_projection(normalise(text))
         return (vectors + shared[:, None]).flatten(0, 1)
 
     def forward(self, conditions: Tensor, previous: Tensor, turn_lengths: Sequence[int]) -> Tensor:
+        """Returns z for whole turns. `previous`, [tokens], holds the token before each."""
         if self.refiner is None:
             return self.norm(conditions)
         return self.refiner.over_spans(conditions + self.embedding(previous), turn_lengths)
 
-    def open_cache(self) -> Any:
+    def open_cache(self) -> DecodeCache:
         return self.refiner.open_cache() if self.refiner else KeyValues()
 
-    def step(self, scope: Any, conditions: Tensor, previous: Tensor) -> tuple[Tensor]:
-        """The next state of each sequence, [sequences, width]."""
+    def step(self, scope: AttentionScope | LibraryStep, conditions: Tensor, previous: Tensor) -> tuple[Tensor]:
+        """Returns the next state of each sequence, [sequences, width]."""
         if self.refiner is None:
             return (self.norm(conditions),)
         return (self.refiner(conditions + self.embedding(previous), scope),)

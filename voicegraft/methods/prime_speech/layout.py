@@ -1,8 +1,13 @@
-"""PRIME-Speech's rows: passages for the backbone, and audio steps for the post-decoder."""
+"""PRIME-Speech's rows: passages for the backbone, and audio steps for the post-decoder.
+
+A *row* is a fixed budget of positions, filled with whole dialogues. A *pseudo-dialogue* joins unrelated single
+exchanges into one conversation, so that the model meets long histories.
+"""
 
 import os
 from dataclasses import dataclass
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +20,7 @@ from voicegraft.datamodules.batch import Batch, RowLayout
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
+from voicegraft.kernels.attention import FEWEST_SYMBOLIC_POSITIONS
 from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechConfig, StepInputs
 from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
@@ -22,6 +28,8 @@ from voicegraft.training.schedule import Stage
 
 @dataclass(frozen=True)
 class ReplySteps:
+    """One reply's speech is cut into a block of tokens for each audio step."""
+
     text_tokens: int  # with the end token
     blocks: np.ndarray  # [steps, max_block_size], padded with NO_TOKEN; no steps if the reply has no speech
     block_size: int
@@ -30,53 +38,74 @@ class ReplySteps:
 
 @dataclass(frozen=True)
 class Context:
-    """What the backbone reads as one dialogue, and the replies in it."""
+    """A context is what the backbone reads as one dialogue, with the replies in it."""
 
     passage: Passage
     replies: list[ReplySteps]
     is_fixed: bool = True  # the same on every pass, unlike a pseudo-dialogue
 
 
+class LaterTurn(NamedTuple):
+    """A single exchange reads like this when it continues a pseudo-dialogue."""
+
+    user: Turn
+    prompt: Passage
+    reply: Passage
+
+
 @dataclass(frozen=True)
 class PrimeContent:
+    """One encoded sample has several contexts only if the backbone has no memory across turns."""
+
     contexts: list[Context]
-    later: tuple[Turn, Passage, Passage] | None  # as a later turn of a pseudo-dialogue: user, prompt and reply
+    later: LaterTurn | None  # None if it cannot continue a pseudo-dialogue
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrimeBatch(Batch):
+    """A micro-batch is flat over its replies, with no padding."""
+
     contexts: list[list[Context]]  # for each row
     predicting_ids: Tensor  # [reply tokens]: the text token before each
     steps: StepInputs
     span_lengths: list[int]  # audio steps that attend to each other; positions restart with each span
-    steps_by_slot: list[Tensor]
+    steps_by_slot: list[Tensor]  # for each slot of a block, the steps that have a target in it
     targets: SpeechTargets  # slot by slot
 
     @property
     def modality(self) -> Tensor:
-        """[rows, positions] of `Modality`."""
+        """Labels each backbone position, [rows, positions], with its `Modality`."""
         return Grid.pack([[context.passage for context in row] for row in self.contexts]).modality
 
 
 class PrimeLayout(RowLayout):
+    """Turns dialogues into PRIME-Speech's samples, and rows of those into batches."""
+
     def __init__(self, backbone: Backbone, config: PrimeSpeechConfig) -> None:
-        self.backbone, self.config = backbone, config
+        self.backbone = backbone
+        self.config = config
         self.cache: StateCache | None = None
 
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
-        backbone, sizes = self.backbone, stage.block_size_weights
+        backbone = self.backbone
+        sizes = stage.block_size_weights
         contexts: list[Context] = []
         for number, (user, assistant) in enumerate(dialogue.exchanges):
             clips_before = sum(len(context.passage.clips) for context in contexts)
-            prompt = backbone.prompt(user, dialogue.system, number == 0 or not backbone.has_memory, clips_before)
+            opens = number == 0 or not backbone.has_memory
+            prompt = backbone.prompt(user, dialogue.system, opens, clips_before)
             reply = Passage.of(backbone.reply_ids(assistant.content or ""), Modality.REPLY)
             block_size = random.choices(list(sizes), list(sizes.values()))[0]
-            blocks = self._blocks(assistant.tokens, block_size)
-            steps = ReplySteps(len(reply), blocks, block_size, speaker_number(self.config.speakers, assistant.speaker))
+            steps = ReplySteps(
+                text_tokens=len(reply),
+                blocks=self._blocks(assistant.tokens, block_size),
+                block_size=block_size,
+                speaker=speaker_number(self.config.speakers, assistant.speaker),
+            )
             contexts.append(Context(Passage.join([prompt, reply]), [steps]))
         later = None
         if backbone.has_memory and len(contexts) == 1 and dialogue.system is None:
-            later = user, backbone.prompt(user, None, opens=False), reply
+            later = LaterTurn(user=user, prompt=backbone.prompt(user, None, opens=False), reply=reply)
         elif backbone.has_memory:
             contexts = [_joined([context.passage for context in contexts], contexts, is_fixed=True)]
 
@@ -87,7 +116,7 @@ class PrimeLayout(RowLayout):
             raise UnusableSample(f"the text is longer than the backbone's {backbone.max_positions} positions")
         return Encoding(
             Size(sum(len(context.passage) for context in contexts), len(blocks)),
-            Size(len(later[1]) + len(later[2]), len(blocks)) if later else None,
+            Size(len(later.prompt) + len(later.reply), len(blocks)) if later else None,
             tuple((blocks != NO_TOKEN).sum(axis=0).tolist()),
             PrimeContent(contexts, later),
         )
@@ -114,6 +143,7 @@ class PrimeLayout(RowLayout):
         return contexts
 
     def cache_path(self, context: Context) -> str | None:
+        """Returns the file of a context's taps, or None if they are not cached."""
         if self.cache is None or not context.is_fixed:
             return None
         passage = context.passage
@@ -131,8 +161,10 @@ class PrimeLayout(RowLayout):
         replies = [reply for context in flat for reply in context.replies]
         spans = [[reply] for reply in replies] if self.config.audio_reset else [context.replies for context in flat]
         span_lengths = [length for span in spans if (length := sum(len(reply.blocks) for reply in span))]
-        if not replies:  # one step with no target
-            replies, span_lengths = [ReplySteps(0, np.full((1, self.config.max_block_size), NO_TOKEN), 1, 0)], [1]
+        if not replies:  # ranks move in step, so even an empty batch runs the network, on steps with no target
+            idle_blocks = np.full((FEWEST_SYMBOLIC_POSITIONS, self.config.max_block_size), NO_TOKEN)
+            replies = [ReplySteps(text_tokens=0, blocks=idle_blocks, block_size=1, speaker=0)]
+            span_lengths = [len(idle_blocks)]
 
         lengths = np.array([len(reply.blocks) for reply in replies])
         text_tokens = np.array([reply.text_tokens for reply in replies])
@@ -140,11 +172,12 @@ class PrimeLayout(RowLayout):
         position = np.arange(lengths.sum()) - (lengths.cumsum() - lengths)[reply_of_step]
         first_tap = (text_tokens.cumsum() - text_tokens)[reply_of_step]
         blocks = np.concatenate([reply.blocks for reply in replies])
-        inputs = (
-            np.where(position < text_tokens[reply_of_step], first_tap + position, TEXT_ENDED),
-            np.where(position[:, None] > 0, np.roll(blocks, 1, axis=0), NO_TOKEN),
-            np.array([reply.block_size for reply in replies])[reply_of_step],
-            np.array([reply.speaker for reply in replies])[reply_of_step],
+        has_text = position < text_tokens[reply_of_step]
+        inputs = StepInputs(
+            text_index=torch.from_numpy(np.where(has_text, first_tap + position, TEXT_ENDED)),
+            previous_block=torch.from_numpy(np.where(position[:, None] > 0, np.roll(blocks, 1, axis=0), NO_TOKEN)),
+            block_size=torch.from_numpy(np.array([reply.block_size for reply in replies])[reply_of_step]),
+            speaker=torch.from_numpy(np.array([reply.speaker for reply in replies])[reply_of_step]),
         )
         slots, steps = (blocks != NO_TOKEN).T.nonzero()
         sample_steps = [example.encoding.size.audio_steps for row in rows for dialogue in row for example in dialogue]
@@ -156,7 +189,7 @@ class PrimeLayout(RowLayout):
             predicting_ids=torch.tensor(
                 [n for context in flat for n in context.passage.predicting_ids], dtype=torch.long
             ),
-            steps=StepInputs(*map(torch.from_numpy, inputs)),
+            steps=inputs,
             span_lengths=span_lengths,
             steps_by_slot=[torch.from_numpy(steps[slots == slot]) for slot in range(self.config.max_block_size)],
             targets=SpeechTargets.of(

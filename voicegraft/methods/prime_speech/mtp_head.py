@@ -11,7 +11,9 @@ from voicegraft.models.transformer import linear
 
 
 class MTPHead(nn.Module):
-    """One residual MLP for each slot of a block, over a shared output layer.
+    """Predicts all tokens of a block from one state, with a residual MLP for each *slot*, or place in the block.
+
+        logits_i = output(z + slots[i](z))        [steps, width] to [steps, codebook size], for each slot i
 
     Slot 1 is the same path at every block size, so turning MTP on starts from the next-token prediction.
     """
@@ -24,7 +26,7 @@ class MTPHead(nn.Module):
         self.output = SpeechOutput(width, codebooks, codebook_size)
 
     def block_states(self, states: Tensor, block_size: int) -> Tensor:
-        """[steps, width] to [steps, block size, width], which the output layer reads."""
+        """Maps [steps, width] to [steps, block size, width], which the output layer reads."""
         return torch.stack([mlp(states) for mlp in islice(self.slots, block_size)], dim=1) + states[:, None]
 
     def forward(self, states: Tensor, steps_by_slot: list[Tensor], targets: SpeechTargets) -> TokenScores:

@@ -1,4 +1,4 @@
-"""The trainable part of PRIME-Speech: audio post-decoder and MTP head."""
+"""The trainable part of PRIME-Speech: the audio post-decoder and the multi-token prediction (MTP) head."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
+from voicegraft.errors import require_range
 from voicegraft.kernels.attention import AttentionScope, Spans
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.methods.prime_speech.mtp_head import MTPHead
@@ -18,6 +19,8 @@ TEXT_ENDED = -1
 
 @dataclass(frozen=True)
 class PrimeSpeechConfig:
+    """All that is needed to build the network again. `PrimeSpeech` describes the settings that a recipe gives."""
+
     tap_width: int
     embedding_width: int
     codebooks: int
@@ -31,6 +34,12 @@ class PrimeSpeechConfig:
     history_dropout: float = 0.0
     text_noise: float = 0.0
 
+    def __post_init__(self) -> None:
+        for name in ("tap_width", "embedding_width", "codebooks", "codebook_size", "mtp_hidden", "max_block_size"):
+            require_range(name, getattr(self, name), least=1)
+        for name in ("tap_dropout", "history_dropout", "text_noise"):
+            require_range(name, getattr(self, name), most=1)
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "PrimeSpeechConfig":
         config = cls(**fields)
@@ -39,7 +48,7 @@ class PrimeSpeechConfig:
 
 @dataclass(frozen=True)
 class StepInputs:
-    """What the post-decoder reads at each audio step."""
+    """This is what the post-decoder reads at each audio step, beside the text."""
 
     text_index: Tensor  # [steps]: a row of the taps, or TEXT_ENDED
     previous_block: Tensor  # [steps, max_block_size]: padded with NO_TOKEN, and all of it at a turn's first step
@@ -48,6 +57,18 @@ class StepInputs:
 
 
 class PrimeSpeechNetwork(nn.Module):
+    """Predicts a *block* of k speech tokens at each step s, while the frozen backbone writes text token s.
+
+        x_s = W_h norm(h_s) + W_e norm(e_(s-1)) + r_(s-1) + block_size_embedding(k) + speaker_embedding(voice)
+        z = post_decoder(x)                  [steps, width], causal within a reply
+        block_s ~ mtp_head(z_s)              [k, codebook size]
+
+    h_s, [tap width], is the *tap*: the output of one backbone layer at the position that predicts text token s.
+    e_(s-1), [embedding width], is the backbone's embedding of the text token before. Once the text has ended, the
+    learned vector `text_ended` stands for both terms. r_(s-1) is the mean embedding of the previous block, or
+    `speech_start` at a reply's first step.
+    """
+
     def __init__(self, config: PrimeSpeechConfig) -> None:
         super().__init__()
         self.config = config
@@ -67,13 +88,16 @@ class PrimeSpeechNetwork(nn.Module):
         self.mtp_head = MTPHead(width, config.mtp_hidden, config.max_block_size, config.codebooks, config.codebook_size)
 
     def states(self, taps: Tensor, embeddings: Tensor, steps: StepInputs, scope: AttentionScope) -> Tensor:
-        """[steps, width]. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
-        taps, embeddings = (normalise(each.to(self.text_ended.dtype)) for each in (taps, embeddings))
-        taps, embeddings = (dropout(each, self.config.tap_dropout, self.training) for each in (taps, embeddings))
-        text = self.tap_projection(taps) + self.text_projection(embeddings)
-        text = torch.cat([self.text_ended[None], text]).index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
+        """Returns z. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
+        taps = self._normalised(taps)
+        embeddings = self._normalised(embeddings)
+        text_rows = torch.cat([self.text_ended[None], self.tap_projection(taps) + self.text_projection(embeddings)])
+        text = text_rows.index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
         kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
         return self.post_decoder(text + self._history(steps.previous_block) + kind, scope)
+
+    def _normalised(self, states: Tensor) -> Tensor:
+        return dropout(normalise(states.to(self.text_ended.dtype)), self.config.tap_dropout, self.training)
 
     def _text_index(self, steps: StepInputs, taps: int) -> Tensor:
         index = steps.text_index
@@ -85,6 +109,7 @@ class PrimeSpeechNetwork(nn.Module):
         return torch.where(misread, torch.randint_like(index, TEXT_ENDED, taps), index)
 
     def _history(self, block: Tensor) -> Tensor:
+        """Returns r, [steps, width], from each step's previous block."""
         present = (block != NO_TOKEN)[..., None]
         kept = present
         if self.training and self.config.history_dropout:
@@ -101,6 +126,6 @@ class PrimeSpeechNetwork(nn.Module):
         steps_by_slot: list[Tensor],
         targets: SpeechTargets,
     ) -> TokenScores:
-        """Teacher forcing: each target's loss, and whether it was predicted."""
+        """Scores the targets by teacher forcing. `PrimeBatch` describes the arguments."""
         states = self.states(taps, embeddings, steps, Spans(span_lengths, taps.device))
         return self.mtp_head(states, steps_by_slot, targets)
