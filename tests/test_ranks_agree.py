@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support import corpus, exchange, speech, tone
+from tests.support import ToneCodec, exchange, speech, tone
 from tests.support.cluster import TIMEOUT, Run
 from tests.support.language_models import LeakyBackbone
 from tests.support.modules import (
@@ -21,18 +21,30 @@ from tests.support.modules import (
     prime_example,
 )
 from voicegraft.backbones import TinyBackbone
-from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
+from voicegraft.corpus.shard_writer import write_shards
 from voicegraft.kernels import attention, layer_wrapping, self_check
 
+ROWS = 16
 SPOKEN = exchange("q", "a", speech(9, codebooks=2))
+
+
+def half_spoken_corpus(folder):
+    """Each dialogue fills a row. Half are heard and answered aloud, and the others are text alone."""
+    heard = Turn("user", "x" * 20, clip=Clip.from_audio(tone()))
+    spoken = [Dialogue(f"spoken{n}", (heard, exchange("", "a", speech(9 + n, n))[1])) for n in range(ROWS)]
+    silent = [Dialogue(f"silent{n}", exchange("x" * 20, "abc")) for n in range(ROWS)]
+    write_shards([*spoken, *silent], folder, ToneCodec().identity, 50)
+    return str(folder)
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "fsdp"])
 def test_compiled_and_plain_gradients_are_equal_when_some_rows_hold_no_speech(tmp_path, strategy):
     # The LLM and the head have one shape, so that inductor compiles one graph.
     lm = {"class_path": "voicegraft.backbones.TinyBackbone", "init_args": {"depth": 1}}
-    model = {"llm": lm, "speech_head_lm": lm, "patterns": {"S2M": 1, "T2M": 1e-4, "T2T": 1e-8}}
-    data = {"train": corpus(tmp_path / "d", 24, varied=True), "val": None, "test": None, "row_positions": 72}
+    model = {"llm": lm, "speech_head_lm": lm, "patterns": {"S2M": 1, "T2T": 1}}
+    data = {"train": half_spoken_corpus(tmp_path / "data"), "val": None, "test": None}
+    data |= {"row_positions": 80, "rows_per_step": ROWS}
     overlay = tmp_path / "overlay.yaml"
     overlay.write_text(json.dumps({"model": {"init_args": model}, "data": data}))
     gradients = {}
@@ -42,13 +54,11 @@ def test_compiled_and_plain_gradients_are_equal_when_some_rows_hold_no_speech(tm
         assert "Not using" not in run.fit(*options, strategy=strategy, ranks=2).log
         gradients[compiles] = torch.load(run.folder / "gradients.pt")
 
-    # Every third dialogue has no reply speech. With an odd number of such rows, one rank idles while the other speaks.
-    silent_rows = [row for row in run.ids()[0].values() if all(int(name[1:]) % 3 == 0 for name in row)]
-    assert len(silent_rows) % 2 == 1
-    errors = {
-        name: (gradients["true"][name] - plain).norm() / plain.norm() for name, plain in gradients["false"].items()
-    }
-    assert max(errors.values()) < 1e-3, errors
+    # Each rank must idle beside one that speaks, since only the rank that owns a weight can misread its gradient.
+    speaks = [ids[0].startswith("spoken") for _, ids in sorted(run.ids()[0].items())]
+    assert {(True, False), (False, True)} <= set(zip(speaks[: ROWS // 2], speaks[ROWS // 2 :], strict=True))
+    errors = {name: float((gradients["true"][name] - g).norm() / g.norm()) for name, g in gradients["false"].items()}
+    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
 
 
 def arrival_order(module, batch):
