@@ -18,10 +18,12 @@ import torch
 from voicegraft.cli.export import merged
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.datamodules.packing import Example, SampleRef
+from voicegraft.generation import SavedModel
 from voicegraft.methods.drvoice.layout import DrVoiceBatch, DrVoiceLayout
 from voicegraft.methods.drvoice.network import DrVoiceConfig, DrVoiceNetwork
 from voicegraft.methods.drvoice.parts import DrVoiceParts
-from voicegraft.saved_models import CHECKPOINT_KEY, SavedModel, checkpoint_path, newest_checkpoint
+from voicegraft.training.checkpoint_files import checkpoint_path, newest_checkpoint
+from voicegraft.training.migrations import CHECKPOINT_KEY
 from voicegraft.training.schedule import Stage
 
 

@@ -25,7 +25,8 @@ from voicegraft.corpus.shard_writer import write_shards
 from voicegraft.evaluation.measures import ratio
 from voicegraft.evaluation.report import with_interval
 from voicegraft.evaluation.statistics import bootstrap
-from voicegraft.saved_models import SavedModel, newest_checkpoint
+from voicegraft.generation import SavedModel
+from voicegraft.training.checkpoint_files import newest_checkpoint
 
 RECIPE = Path(__file__).with_suffix(".yaml")
 SYSTEM = Turn("system", "Repeat the user's sentence exactly.")

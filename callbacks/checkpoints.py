@@ -1,107 +1,189 @@
-"""When to save, what a checkpoint says of its run, and which ones to keep."""
+"""When to save, and which checkpoints to keep."""
 
+import filecmp
+import math
+import re
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
-from lightning.pytorch.callbacks import Checkpoint
+from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 
-from voicegraft.callbacks.stop_control import StopControl, validation_follows
+from voicegraft.callbacks.base import StepCallback, speech_module
+from voicegraft.callbacks.stop_control import StopControl
 from voicegraft.console import say
+from voicegraft.datamodules import Batch
 from voicegraft.datamodules.datamodule import DataStop
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import VoicegraftError, require_positive
 from voicegraft.files import PARTIAL_SUFFIX
-from voicegraft.saved_models import CHECKPOINT_FORMAT_VERSION, CHECKPOINT_KEY, checkpoint_path, checkpoint_steps
-
-if TYPE_CHECKING:
-    from voicegraft.training.job import RunSettings
+from voicegraft.lightning_modules import SpeechModule
+from voicegraft.training import media
+from voicegraft.training.checkpoint_files import CHECKPOINT_FOLDER, CHECKPOINT_NAME, checkpoint_path, checkpoint_steps
+from voicegraft.training.trainer_settings import validation_follows
 
 BEST_NAME = "best.ckpt"
+Mode = Literal["min", "max"]
+KNOWN_MODES: dict[str, Mode] = {"loss": "min", "wer": "min", "cer": "min", "accuracy": "max", "bleu": "max"}
 
 
-class Checkpoints(Checkpoint):
-    """Lightning runs it after all other callbacks, so it saves their state as of the end of the step."""
+def mode_of(metric: str, given: Mode | None) -> Mode:
+    """Returns whether less or more of a metric is better, which the words in its name may tell."""
+    if given not in (None, "min", "max"):
+        raise VoicegraftError("--best_mode must be min or max.")
+    words = re.split(r"[/_]", metric.lower())
+    # In `val_loss/source_bleu`, and in `val/bleu_loss`, one word decides: the last of the group, or else of all.
+    group_word = re.split("_", metric.partition("/")[0].lower())[-1]
+    if mode := given or KNOWN_MODES.get(group_word) or KNOWN_MODES.get(words[-1]):
+        return mode
+    raise VoicegraftError(f"Is less or more of {metric} better? Give --best_mode min or max.")
 
-    def __init__(self, run: Path, settings: "RunSettings", recipe: dict[str, Any], stop: StopControl) -> None:
-        self._run, self._settings, self._recipe, self._stop = run, settings, recipe, stop
+
+class Checkpoints(StepCallback, Checkpoint):
+    """Saves into `RUN/checkpoints`. It keeps the newest few, the best, and the last of each stage.
+
+    Lightning runs it after all other callbacks, so it saves their state as of the end of the step.
+    """
+
+    def __init__(
+        self,
+        run_dir: str | Path,
+        every: int = 1000,
+        minutes: float | None = 30.0,
+        keep: int = 3,
+        best_metric: str = "val/loss",
+        best_mode: Mode | None = None,
+    ) -> None:
+        """
+        Args:
+            run_dir: The run folder.
+            every: In optimizer steps.
+            minutes: Also save when this long has passed since the last checkpoint.
+            keep: How many of the newest to keep.
+            best_metric: The validation metric that picks the best checkpoint of the latest stage.
+            best_mode: Whether its `min` or its `max` is best. Losses, error rates, accuracies and BLEU need none.
+        """
+        require_positive("--checkpoint_every", every)
+        require_positive("--checkpoint_minutes", minutes)
+        require_positive("--keep_checkpoints", keep)
+        self.run_dir = Path(run_dir)
+        self.every = every
+        self.minutes = minutes
+        self.keep = keep
+        self.best_metric = best_metric
+        self.best_mode = mode_of(best_metric, best_mode)
         self._best: dict[str, Any] = {}
-        self._due = False
+        self._is_due = False
+        self._saved_step: int | None = None  # None until training starts
+        self._saved_at = 0.0
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if len(set(trainer.datamodule.ranks.gather(trainer.global_step))) > 1:
-            raise VoicegraftError(f"The ranks found different checkpoints in {self._run}. All nodes must share it.")
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        if trainer.is_global_zero:
-            self._tidy(trainer.global_step)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            speech_module(pl_module).data.ranks.from_first(self.require_own_link)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if not batch.stamp.closes_step:
-            return
-        self._due = trainer.global_step % self._settings.checkpoint_every == 0 or bool(self._stop.reason)
-        if not self._due and (minutes := self._settings.checkpoint_minutes):
-            self._due = trainer.datamodule.ranks.gather(time.monotonic() - self._saved_at > 60 * minutes)[0]
+    def require_own_link(self) -> None:
+        """Refuses a `best.ckpt` that is not our link, nor a copy of a checkpoint that a copied link became."""
+        best = self.run_dir / CHECKPOINT_FOLDER / BEST_NAME
+        if best.is_symlink():
+            is_ours = bool(CHECKPOINT_NAME.fullmatch(str(best.readlink())))
+        else:
+            others = (checkpoint_path(self.run_dir, step) for step in checkpoint_steps(self.run_dir))
+            is_ours = not best.exists() or any(filecmp.cmp(best, other, shallow=False) for other in others)
+        if not is_ours:
+            raise VoicegraftError(
+                f"{best} is not this run's link to a checkpoint, and would be replaced by one. Move it, or give "
+                "another --run_dir; --init_from starts from its weights."
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = speech_module(pl_module)
+        if len(set(module.data.ranks.gather(trainer.global_step))) > 1:
+            raise VoicegraftError(f"The ranks found different checkpoints in {self.run_dir}. All nodes must share it.")
+        module.data.ranks.from_first(lambda: self._require_continuing(trainer))
+        self._saved_step = trainer.global_step
+        self._saved_at = time.monotonic()
+        self._tidy(trainer, module)
+
+    def _require_continuing(self, trainer: Trainer) -> None:
+        if not trainer.global_step and not trainer.fast_dev_run and checkpoint_steps(self.run_dir):  # type: ignore[attr-defined]
+            raise VoicegraftError(f"{self.run_dir} holds the checkpoints of a run. Continue from one, or use another.")
+
+    def on_step_end(self, trainer: Trainer, module: SpeechModule, batch: Batch) -> None:
+        step = trainer.global_step
+        is_interrupted = any(isinstance(each, StopControl) and each.reason for each in trainer.callbacks)  # type: ignore[attr-defined]
+        self._is_due = is_interrupted or step % self.every == 0 or step in module.data.schedule.ends
+        if not self._is_due and self.minutes:
+            self._is_due = module.data.ranks.gather(time.monotonic() - self._saved_at > 60 * self.minutes)[0]
         # A checkpoint should hold its step's validation, but a preempted job may not live to see it.
-        if self._stop.reason or (self._due and not validation_follows(trainer)):
-            self._save(trainer)
+        if is_interrupted or (self._is_due and not validation_follows(trainer)):
+            self._save(trainer, module)
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if not trainer.sanity_checking and (self._crown(trainer) or self._due):
-            self._save(trainer)
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        module = speech_module(pl_module)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and (self._update_best(trainer) or self._is_due):
+            self._save(trainer, module)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not at `on_train_end`, by which time weight averaging has replaced the weights that training goes on from.
         if self._saved_step != trainer.global_step:
-            self._save(trainer)
+            self._save(trainer, speech_module(pl_module))
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, DataStop) and trainer.global_step:
-            self.on_train_end(trainer, pl_module)
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        module = speech_module(pl_module)
+        # Saving takes all the ranks, and only a `DataStop` is sure to have reached them all.
+        can_save = trainer.world_size == 1 or isinstance(exception, DataStop)
+        if can_save and self._saved_step not in (None, trainer.global_step) and self._is_sound(trainer, module):
+            try:
+                self._save(trainer, module)
+            except Exception:  # the first failure is the one to report
+                return
             if trainer.is_global_zero:
                 say(f"Saved step {trainer.global_step}.")
 
-    def _crown(self, trainer: Any) -> bool:
-        data, name = trainer.datamodule, self._settings.best_metric
+    def _is_sound(self, trainer: Trainer, module: SpeechModule) -> bool:
+        """Returns whether the weights are exactly those that the last whole step left."""
+        if trainer.validating and any(isinstance(each, WeightAveraging) for each in trainer.callbacks):  # type: ignore[attr-defined]
+            return False
+        return module.weights_are_sound
+
+    def _update_best(self, trainer: Trainer) -> bool:
+        data = speech_module(trainer.lightning_module).data
+        name = self.best_metric
         if name not in trainer.callback_metrics:
             known = sorted(key for key in trainer.callback_metrics if key.startswith("val"))
             raise DataStop(f"Validation gave no {name}. Give --best_metric one of {known}, or usable data.val.")
         value = data.ranks.gather(float(trainer.callback_metrics[name]))[0]
-        # Values are comparable only within one stage, on the same data.
-        scope = [
-            name,
-            data.schedule.index_at(trainer.global_step - 1),
-            *(s.fingerprint for s in data.val_shards.values()),
-        ]
-        sign = -1 if "accuracy" in name else 1
-        if not sign * value < (sign * self._best["value"] if self._best.get("scope") == scope else float("inf")):
+        # Values are compared only within one stage, on the same data.
+        stage = data.schedule.index_at(trainer.global_step - 1)
+        scope = [name, stage, *(shards.fingerprint for shards in data.val_shards.values())]
+        sign = 1 if self.best_mode == "min" else -1
+        if not sign * value < (sign * self._best["value"] if self._best.get("scope") == scope else math.inf):
             return False
         self._best = {"scope": scope, "value": value, "step": trainer.global_step}
         return True
 
-    def _save(self, trainer: Any) -> None:
-        for logger in trainer.loggers if trainer.is_global_zero else []:
-            getattr(logger.experiment, "flush", lambda: None)()  # so that a kill leaves no gap before this step
-        trainer.save_checkpoint(checkpoint_path(self._run, trainer.global_step), weights_only=False)
-        self._saved_step, self._saved_at = trainer.global_step, time.monotonic()
-        if trainer.is_global_zero:
-            self._tidy(trainer.global_step)
+    def _save(self, trainer: Trainer, module: SpeechModule) -> None:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        self._saved_step = trainer.global_step  # first, so that a save that fails is not tried again on the way out
+        media.flush(trainer)  # so that a kill leaves no gap before this step
+        trainer.save_checkpoint(checkpoint_path(self.run_dir, trainer.global_step), weights_only=False)
+        self._saved_at = time.monotonic()
+        self._tidy(trainer, module)
 
-    def _tidy(self, now: int) -> None:
-        if best := self._best and checkpoint_path(self._run, self._best["step"]):
-            link = best.with_name(BEST_NAME + PARTIAL_SUFFIX)
-            link.symlink_to(best.name)
-            link.replace(best.with_name(BEST_NAME))
-        # Any later file is one that could not be read, and must not count as one of the few that are kept.
-        for step in [step for step in checkpoint_steps(self._run) if step <= now][self._settings.keep_checkpoints :]:
-            if step != self._best.get("step"):
-                checkpoint_path(self._run, step).unlink()
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        schedule = trainer.datamodule.schedule
-        checkpoint[CHECKPOINT_KEY] = {
-            "format_version": CHECKPOINT_FORMAT_VERSION,
-            "model": pl_module.card(),
-            "recipe": self._recipe,
-            "stage_steps": dict(zip(schedule.names, schedule.lengths, strict=True)),
-        }
+    def _tidy(self, trainer: Trainer, module: SpeechModule) -> None:
+        if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        if self._best and (folder := self.run_dir / CHECKPOINT_FOLDER).is_dir():
+            link = folder / (BEST_NAME + PARTIAL_SUFFIX)
+            link.unlink(missing_ok=True)
+            link.symlink_to(checkpoint_path(self.run_dir, self._best["step"]).name)
+            link.replace(folder / BEST_NAME)
+        kept = {self._best.get("step"), *module.data.schedule.ends}
+        # Any later file is a damaged one, and must not count as one of the few that are kept.
+        steps = [step for step in checkpoint_steps(self.run_dir) if step <= trainer.global_step]
+        for step in {*steps[self.keep :]} - kept:
+            trainer.strategy.remove_checkpoint(checkpoint_path(self.run_dir, step))
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best}

@@ -1,63 +1,52 @@
-"""Scalars for TensorBoard, and progress for the terminal."""
+"""Logs how fast the run goes, and which samples were damaged."""
 
 import resource
 import sys
 import time
-from typing import Any
 
 import torch
-from lightning import Callback
+from lightning import LightningModule, Trainer
 
-from voicegraft.console import LOG_LINE_SECONDS, say
+from voicegraft.callbacks.base import StepCallback, speech_module
+from voicegraft.datamodules import Batch
 from voicegraft.datamodules.batch import StepContents
-from voicegraft.training.tensorboard import summary_writer, verbatim
+from voicegraft.internals.lightning_private import forget_logged
+from voicegraft.lightning_modules import SpeechModule
+from voicegraft.training.media import log_text
 
 
-class Monitor(Callback):
-    """Losses are those of the logged step alone, so a resume changes none. Rates cover the time since the last log."""
+class Monitor(StepCallback):
+    """Logs the `throughput/` metrics, which cover the time since they were last logged."""
 
-    def __init__(self, show_progress: bool = True) -> None:
-        self._show_progress = show_progress
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._open_window()
+        self._damage_logged = set(speech_module(pl_module).data.damaged)
+        self._logged: list[str] = []
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._window, self._window_start = StepContents(), time.perf_counter()
-        self._line_step, self._line_time = trainer.global_step, time.perf_counter()
-        self._damage_logged = set(trainer.datamodule.damaged)
+    def _open_window(self) -> None:
+        self._window = StepContents()
+        self._window_start = time.perf_counter()
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if not batch.stamp.closes_step:
-            return
+    def on_step_end(self, trainer: Trainer, module: SpeechModule, batch: Batch) -> None:
+        assert batch.stamp
         self._window += batch.stamp.contents
-        data, step = trainer.datamodule, trainer.global_step
-        if (fresh := data.damaged - self._damage_logged) and (writer := summary_writer(trainer)):
-            writer.add_text("data/damaged", verbatim("\n".join(sorted(fresh))), step)
+        if fresh := module.data.damaged - self._damage_logged:
+            log_text(trainer, "data/damaged", "\n".join(sorted(fresh)))
             self._damage_logged |= fresh
-        if step % trainer.log_every_n_steps == 0 or step == data.schedule.total_steps:
-            metrics = pl_module.step_metrics | self._schedule_and_data(data, step) | self._throughput(trainer)
-            for logger in trainer.loggers:
-                logger.log_metrics(metrics, step)
-        if self._show_progress and trainer.is_global_zero:
-            self._progress(trainer, pl_module.step_metrics["train/loss"])
+        step = trainer.global_step
+        if trainer.log_every_n_steps and (
+            step % trainer.log_every_n_steps == 0 or step == module.data.schedule.total_steps
+        ):
+            metrics = self._throughput(trainer, module)
+            module.log_dict(metrics, batch_size=1)
+            self._logged = list(metrics)
+            self._open_window()
+        else:
+            forget_logged(trainer, "on_train_batch_end", self._logged)
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._show_progress and trainer.is_global_zero and "val/loss" in trainer.callback_metrics:
-            metrics = trainer.callback_metrics
-            judged = f"  speech WER {metrics['val/speech_wer']:.3f}" if "val/speech_wer" in metrics else ""
-            say(f"step {trainer.global_step}  validation loss {metrics['val/loss']:.3f}{judged}")
-
-    def _schedule_and_data(self, data: Any, step: int) -> dict[str, float]:
-        drawn = data.stage_seconds
-        return {
-            "schedule/learning_rate": data.schedule.learning_rate(step - 1),
-            "schedule/stage": data.schedule.index_at(step - 1) + 1,
-            "data/dropped_samples": data.dropped.total(),
-            "data/damaged_samples": len(data.damaged),
-            **{f"mix/{source}": drawn[source] / drawn.total() for source in data.train},
-        }
-
-    def _throughput(self, trainer: Any) -> dict[str, float]:
-        window, elapsed = self._window, time.perf_counter() - self._window_start
-        self._window, self._window_start = StepContents(), time.perf_counter()
+    def _throughput(self, trainer: Trainer, module: SpeechModule) -> dict[str, float]:
+        window = self._window
+        elapsed = time.perf_counter() - self._window_start
         if trainer.strategy.root_device.type == "cuda":
             peak = torch.cuda.max_memory_allocated()
         else:
@@ -67,14 +56,5 @@ class Monitor(Callback):
             "throughput/audio_seconds_per_second": window.audio_seconds / elapsed,
             "throughput/packing_fill": window.fill / window.rows,
             "throughput/data_wait_share": window.waited / trainer.world_size / elapsed,
-            "throughput/peak_memory_gigabytes": max(trainer.datamodule.ranks.gather(peak)) / 1e9,
+            "throughput/peak_memory_gigabytes": max(module.data.ranks.gather(peak)) / 1e9,
         }
-
-    def _progress(self, trainer: Any, loss: float) -> None:
-        step, elapsed = trainer.global_step, time.perf_counter() - self._line_time
-        if elapsed < LOG_LINE_SECONDS and step not in (1, trainer.max_steps):
-            return
-        schedule, pace = trainer.datamodule.schedule, elapsed / (step - self._line_step)
-        stage = schedule.names[schedule.index_at(step - 1)]
-        say(f"step {step}/{schedule.total_steps}  {stage}  loss {loss:.3f}  {pace:.2f} s a step")
-        self._line_step, self._line_time = step, time.perf_counter()

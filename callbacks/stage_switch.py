@@ -1,36 +1,52 @@
-"""Carries out the schedule."""
+"""Gives a run its stages, and opens each one."""
 
-from typing import Any
+import math
+from collections.abc import Mapping
 
-from lightning import Callback
+import torch
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
+from voicegraft.callbacks.base import speech_module
 from voicegraft.console import say
+from voicegraft.datamodules import Batch
+from voicegraft.training.schedule import Stage, StageSource
 
 
-class StageSwitch(Callback):
-    """Sets the learning rate and opens each stage. The stream reads the same schedule for its mix and block sizes.
+class StageSwitch(Callback, StageSource):
+    """Holds the stages, from which the module takes its rates and frozen parts, and the stream its mix.
 
-    Any callback may define `on_stage_start(trainer, pl_module, name, stage)`. Checkpoints fall between steps and
-    a stage opens within its first step, so in the history that a run keeps, the hook runs once for each stage.
+    Any callback may define `on_stage_start(trainer, pl_module, name, stage)`. A stage opens within its first step, so
+    in the history that a run keeps, the hook runs once for each stage.
     """
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if not batch.stamp.opens_step:
+    def __init__(self, stages: Mapping[str, Stage]) -> None:
+        """
+        Args:
+            stages: By name, in order.
+        """
+        self.stages = dict(stages)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Batch, batch_idx: int) -> None:
+        module = speech_module(pl_module)
+        schedule = module.data.schedule
+        if not (batch.stamp and batch.stamp.opens_step and trainer.global_step in schedule.starts):
             return
-        schedule, step = trainer.datamodule.schedule, trainer.global_step
-        pl_module.strategy.set_learning_rate(schedule.learning_rate(step))
-        index = schedule.index_at(step)
-        if step != schedule.starts[index]:
-            return
-        name, stage = schedule.names[index], schedule.stages[index]
+        index = schedule.index_at(trainer.global_step)
+        name = schedule.names[index]
+        stage = schedule.stages[index]
         if trainer.is_global_zero:
             say(f"Stage {index + 1} of {len(schedule.names)}, {name}: {schedule.lengths[index]} steps.")
         if stage.reset_optimizer:
-            pl_module.strategy.reset_optimizer()
-        for callback in trainer.callbacks:
+            module.strategy.reset_optimizer()
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, EarlyStopping):
+                _restart_patience(callback)
             if hook := getattr(callback, "on_stage_start", None):
-                hook(trainer, pl_module, name, stage)
+                hook(trainer, module, name, stage)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.global_step == trainer.datamodule.schedule.total_steps:
-            trainer.should_stop = True  # which also makes Lightning validate the final weights
+
+def _restart_patience(stopper: EarlyStopping) -> None:
+    """A stage may begin with a harder task or with merged weights, and is no failure for that."""
+    stopper.wait_count = 0
+    stopper.best_score = torch.tensor(math.inf if stopper.mode == "min" else -math.inf)

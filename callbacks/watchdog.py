@@ -2,22 +2,34 @@
 
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 
-from lightning import Callback
+from lightning import Callback, LightningModule, Trainer
 
 from voicegraft.console import say
-from voicegraft.datamodules.loaders import end_workers
-from voicegraft.training.run_folder import RunFolder
+from voicegraft.errors import require_positive, require_range
+
+LONGEST_MINUTES = 10**6  # the ranks' timeouts follow from the limit, and must fit their libraries' integers
 
 
 class Watchdog(Callback):
-    def __init__(self, limit: timedelta, folder: RunFolder) -> None:
-        self._limit, self._folder = limit.total_seconds(), folder
+    """Ends the process, with its stack, when no batch or checkpoint has begun or finished for some minutes."""
+
+    def __init__(self, minutes: float = 30.0, on_hang: Callable[[int, str], None] | None = None) -> None:
+        """
+        Args:
+            minutes: The limit.
+            on_hang: Called with the step and the reason before the process ends.
+        """
+        require_positive("--hang_minutes", minutes)
+        require_range("--hang_minutes", minutes, most=LONGEST_MINUTES)
+        self._limit = 60 * minutes
+        self._on_hang = on_hang
         self._stopped = threading.Event()
         self._beat()
 
@@ -26,19 +38,23 @@ class Watchdog(Callback):
 
     on_train_start = on_train_batch_start = on_train_batch_end = on_validation_batch_end = on_save_checkpoint = _beat
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._beat()
+        self._stopped.clear()
         threading.Thread(target=self._watch, args=(trainer,), daemon=True, name="watchdog").start()
 
-    def stop(self) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._stopped.set()
 
-    def _watch(self, trainer: Any) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stopped.set()
+
+    def _watch(self, trainer: Trainer) -> None:
         while not self._stopped.wait(min(self._limit / 10, 5)):
             if time.monotonic() - self._last_progress > self._limit:
                 self._end_job(trainer)
 
-    def _end_job(self, trainer: Any) -> None:
+    def _end_job(self, trainer: Trainer) -> None:
         reason = (
             f"Rank {trainer.global_rank} has made no progress for {self._limit:.0f} s after step "
             f"{trainer.global_step}: it or another rank hangs. The same command continues the run; "
@@ -47,9 +63,9 @@ class Watchdog(Callback):
         try:
             say(f"{reason} This rank was at:")
             faulthandler.dump_traceback(sys.stderr)
-            self._folder.set_state("failed", trainer.global_step, reason)
-            end_workers()
-            for rank in getattr(trainer.strategy.launcher, "procs", []):
-                rank.kill()
+            if self._on_hang:
+                self._on_hang(trainer.global_step, reason)
+            if trainer.strategy.launcher:
+                trainer.strategy.launcher.kill(signal.SIGKILL)
         finally:
             os._exit(1)  # the main thread is stuck, so nothing gentler would end the process

@@ -1,5 +1,6 @@
 """The built-in recipes and overlays, and how several are merged."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from voicegraft.component import resolve_class
 from voicegraft.errors import VoicegraftError
 
 _FOLDER = Path(__file__).parent
@@ -27,13 +29,13 @@ def locate(name: str) -> Path:
 
 
 def names_a_method(name: str) -> bool:
-    """What tells a recipe from an overlay."""
+    """Returns whether a file is a recipe, which names its method, and not an overlay."""
     model = _read(locate(name)).get("model")
     return isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)
 
 
 def merged(names: Sequence[str]) -> dict[str, Any]:
-    """Later files win, key by key. Interpolations stay unresolved, so that they follow the command line too."""
+    """Merges recipes. Later files win, key by key. Interpolations stay unresolved until the options are in."""
     result: dict[str, Any] = {}
     for name in names:
         result = _merge(result, _read(locate(name)), ())
@@ -41,16 +43,34 @@ def merged(names: Sequence[str]) -> dict[str, Any]:
 
 
 def assigned(result: dict[str, Any], assignments: Sequence[str]) -> dict[str, Any]:
-    """With `a.b=value` assignments merged in."""
+    """Returns the recipe with `a.b=value` assignments merged in."""
     for assignment in assignments:
         path, _, text = assignment.partition("=")
         try:
             value: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
         except (yaml.YAMLError, OmegaConfBaseException) as error:
             raise VoicegraftError(f"--{assignment} is not a YAML value.") from error
+        if path.endswith("optimizer") and isinstance(value, str):
+            value = {"class_path": value}
         for key in reversed(path.split(".")):
             value = {int(key) if key.isdecimal() else key: value}
         result = _merge(result, value, ())
+    return result
+
+
+def is_table_of_sources(text: str) -> bool:
+    """Returns whether an option's value is a mapping of named sources, and not one location."""
+    return bool(re.match(r"\s*\{.*\bshards[\"']?\s*:", text, re.DOTALL))
+
+
+def with_locations(result: dict[str, Any], locations: dict[str, str]) -> dict[str, Any]:
+    """Returns the recipe with keys such as `data.train` set to locations, exactly as they were typed."""
+    for key, location in locations.items():
+        # In a command, `${NAME}` is the shell's.
+        typed = location.replace("${", "\\${") if location.startswith("pipe:") else location
+        result = _merge(result, {"data": {key.removeprefix("data."): typed}}, ())
+    if "data.train" in locations:  # one source replaces the named ones, and so their weights
+        result = assigned(result, [f"stages.{name}.weights=null" for name in result.get("stages") or {}])
     return result
 
 
@@ -65,8 +85,11 @@ def _read(path: Path) -> dict[Any, Any]:
 
 
 def _merge(base: dict[Any, Any], overlay: dict[Any, Any], place: tuple[str, ...]) -> dict[str, Any]:
-    # jsonargparse alone would replace all the stages when an overlay names one of them.
-    if overlay.get("class_path", base.get("class_path")) != base.get("class_path"):
+    """Merges as OmegaConf does, but for three rules that it lacks: `key+` appends, null removes an entry, and the
+    arguments of one class are not handed to another."""
+    if place == ("data",):  # a subclass of the DataModule takes its settings too, with or without `init_args`
+        overlay = {key: value for key, value in overlay.items() if key != "init_args"} | overlay.get("init_args", {})
+    elif _is_other_class(base.get("class_path"), overlay.get("class_path"), place):
         base = {}
     result = dict(base)
     for key, value in overlay.items():
@@ -82,6 +105,14 @@ def _merge(base: dict[Any, Any], overlay: dict[Any, Any], place: tuple[str, ...]
     return result
 
 
+def _is_other_class(old: str | None, new: str | None, place: tuple[str, ...]) -> bool:
+    if new in (None, old):
+        return False
+    if place == ("model",) and old and new:  # a subclass of a method keeps the recipe's settings
+        return not issubclass(resolve_class(new, object), resolve_class(old, object))
+    return True
+
+
 def as_list(value: Any) -> list[Any]:
-    """Recipes may give one item where a list is expected."""
+    """Returns a list, where a recipe may give one item or none."""
     return [] if value is None else value if isinstance(value, list) else [value]

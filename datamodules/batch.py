@@ -16,7 +16,7 @@ from voicegraft.training.schedule import Stage
 
 @dataclass
 class StepContents:
-    """What some rows of one step hold, and what was met while reading them. Parts add up to the whole step."""
+    """Counts what some rows of one step hold, and what was met while reading them. Parts add up to the whole step."""
 
     term_counts: Counter[int] = field(default_factory=Counter)
     seconds: Counter[str] = field(default_factory=Counter)  # by source; text with no speech counts as if read aloud
@@ -33,20 +33,26 @@ class StepContents:
         return StepContents(*(getattr(self, part.name) + getattr(other, part.name) for part in fields(self)))
 
 
-@dataclass(frozen=True)
+Cursor = dict[str, Any]  # a lane's place in its sources, in plain values
+Cursors = dict[int, Cursor]  # by lane
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stamp:
-    """A training micro-batch's place in its optimizer step."""
+    """Gives a training micro-batch's place in its optimizer step."""
 
     step: int
     first_row: int
     opens_step: bool
     closes_step: bool
     contents: StepContents  # of the whole step, on all ranks
-    cursors: dict[int, dict[str, Any]]  # of this rank's lanes, after the step
+    cursors: Cursors  # of this rank's lanes, after the step
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
+    """Holds one micro-batch of packed rows. Each method's subclass adds the tensors that its network reads."""
+
     sample_ids: list[list[str]]  # for each row, the original ids in it
     sample_sources: list[list[str]]
     target_terms: Tensor  # [targets]: the term of the loss that each belongs to
@@ -68,22 +74,22 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 
 class RowLayout(ABC):
-    """How one method turns dialogues into tensors."""
+    """Turns dialogues into one method's tensors. It runs in the loader, which may be another process."""
 
     @abstractmethod
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
-        """Raises `UnusableSample` to have it dropped and counted."""
+        """Lays out one dialogue, or raises `UnusableSample` to have it dropped and counted."""
 
-    @abstractmethod
-    def preload(self, row: Row) -> None:
-        """Slow work that is better done in a loader worker, such as decoding audio."""
+    def preload(self, row: Row) -> None:  # noqa: B027
+        """Does slow work that is better done in a loader worker, such as decoding audio."""
 
     @abstractmethod
     def collate(self, rows: list[Row]) -> Batch:
-        """No rows must give a batch that still runs the whole network, since ranks move in step."""
+        """Makes a batch. With no rows it must still run the whole network, since ranks move in step."""
 
     @staticmethod
     def provenance(rows: list[Row]) -> dict[str, Any]:
+        """Returns a batch's `sample_ids` and `sample_sources`."""
         examples = [[example for dialogue in row for example in dialogue] for row in rows]
         return {
             "sample_ids": [[example.id for example in row] for row in examples],

@@ -1,48 +1,70 @@
-"""The WebDataset DataModule."""
+"""The DataModule, which streams WebDataset shards."""
 
-import math
+import json
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lightning import LightningDataModule
 
+from voicegraft.component import to_plain
 from voicegraft.console import say
 from voicegraft.corpus.shard_reader import ShardSet
-from voicegraft.datamodules.batch import Batch, RowLayout, StepContents
-from voicegraft.datamodules.lanes import Lane, StreamPlan
-from voicegraft.datamodules.loaders import Cursors, RankStream, TrainingLoader, ValidationLoader, lanes_of
+from voicegraft.corpus.storage import PACKAGED
+from voicegraft.datamodules.batch import Batch, Cursors, RowLayout, StepContents
+from voicegraft.datamodules.lanes import StreamPlan
+from voicegraft.datamodules.loaders import RankStream, TrainingLoader, ValidationLoader, lanes_of
+from voicegraft.datamodules.mixing import Mix, require_valid_weights
 from voicegraft.datamodules.packing import Size
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.evaluation.judge import DEFAULT_JUDGE
 from voicegraft.evaluation.measures import Match
+from voicegraft.names import language_code
 from voicegraft.speech_codecs import CodecIdentity
+from voicegraft.training import trainer_settings
 from voicegraft.training.ranks import Ranks
+from voicegraft.training.resuming import refuse_changes
 from voicegraft.training.schedule import Schedule, Stage
 
 MOST_DEFAULT_LANES = 64
-ROWS_TO_ESTIMATE_A_PASS = 64
 
 
 class DataStop(VoicegraftError):
-    """Raised on every rank at once and between steps, so the run can still save."""
+    """Raised on every rank at once and between steps, so that the run can still save."""
 
 
 @dataclass(frozen=True)
 class Source:
-    """
+    """One body of data in the mix.
+
     Args:
         shards: Folders, brace patterns, fsspec URLs or `pipe:` commands.
-        weight: This source's share of the hours of speech, against the other weights.
+        weight: This source's share of the usable hours of speech, against the other weights.
     """
 
     shards: str | list[str]
     weight: float = 1.0
 
 
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """Says where the stream stands after some step."""
+
+    cursors: Cursors = field(default_factory=dict)
+    stage_seconds: Counter[str] = field(default_factory=Counter)  # by source, drawn so far in this stage
+    dropped: Counter[str] = field(default_factory=Counter)  # by reason
+
+
 class DialogueDataModule(LightningDataModule):
-    """Streams weighted sources into packed rows. A step's rows depend on seed, recipe and shards alone."""
+    """Streams weighted sources into packed rows. A step's rows depend on the seed, the settings and the shards alone.
+
+    A row is one sequence that holds as many dialogues as fit its two budgets. The DataModule sets the Trainer's
+    accumulation, so that a step has `rows_per_step` rows on any number of devices.
+    """
 
     def __init__(
         self,
@@ -63,7 +85,8 @@ class DialogueDataModule(LightningDataModule):
         num_workers: int = 0,
         retries: int = 3,
         max_damaged: int = 100,
-        skip_ids: list[str] | None = None,
+        max_dropped: float = 0.5,
+        skip_ids: list[str] | str | None = None,
     ) -> None:
         """
         Args:
@@ -78,43 +101,66 @@ class DialogueDataModule(LightningDataModule):
             row_positions: A row's budget of backbone or LLM positions.
             row_audio_steps: A row's budget of steps of the network that speaks.
             turns_per_dialogue: How many single-turn samples are joined into one pseudo-dialogue.
-            lanes: Must divide `rows_per_step`, and the ranks must divide it. Defaults to the most up to 64.
+            lanes: Independent streams of rows. Must divide `rows_per_step`, and the ranks must divide it. Defaults
+                to the most up to 64.
             pack_buffer: How many samples each lane holds back to fill its rows.
             shuffle_block: How many neighbouring samples are read at once and shuffled.
             num_workers: Loader processes for each rank.
             retries: Further tries for each failed read.
             max_damaged: How many damaged samples the run skips before it stops.
-            skip_ids: Samples to leave out, such as those that gave a non-finite loss.
+            max_dropped: The share of a source's samples that may be unusable. A new run with more is refused.
+            skip_ids: Samples to leave out: a list of ids, or a file with a JSON list of them or one on each line.
         """
         super().__init__()
-        counts = {"rows_per_step": rows_per_step, "rows_per_batch": rows_per_batch, "row_positions": row_positions}
-        counts |= {"row_audio_steps": row_audio_steps, "turns_per_dialogue": turns_per_dialogue}
-        counts |= {"pack_buffer": pack_buffer, "shuffle_block": shuffle_block, "lanes": 1 if lanes is None else lanes}
-        for name, count in counts.items():
-            if count < 1:
-                raise VoicegraftError(f"data.{name} must be at least 1.")
-        if min(num_workers, retries, max_damaged) < 0:
-            raise VoicegraftError("data.num_workers, data.retries and data.max_damaged cannot be negative.")
-        self.train, self.val, self.test = _named(train, "train"), _named(val or {}, "val"), test
-        self.test_match, self.judge, self.language = test_match, judge, language
-        self.rows_per_step, self.rows_per_batch = rows_per_step, rows_per_batch
-        self.budget, self.turns_per_dialogue = Size(row_positions, row_audio_steps), turns_per_dialogue
+        self.save_hyperparameters(logger=False)
+        self.hparams.update(to_plain(dict(self.hparams)))
+        require_range("data.rows_per_step", rows_per_step, least=1)
+        require_range("data.rows_per_batch", rows_per_batch, least=1)
+        require_range("data.row_positions", row_positions, least=1)
+        require_range("data.row_audio_steps", row_audio_steps, least=1)
+        require_range("data.turns_per_dialogue", turns_per_dialogue, least=1)
+        require_range("data.lanes", lanes, least=1)
+        require_range("data.pack_buffer", pack_buffer, least=1)
+        require_range("data.shuffle_block", shuffle_block, least=1)
+        require_range("data.num_workers", num_workers)
+        require_range("data.retries", retries)
+        require_range("data.max_damaged", max_damaged)
+        require_range("data.max_dropped", max_dropped, most=1)
+        self.train = _named_sources(train, "train")
+        self.val = _named_sources(val or {}, "val")
+        self.test = test and str(test)
+        self.test_match = test_match
+        self.judge = judge
+        self.language = language_code(language, "data.language")
+        self.rows_per_step = rows_per_step
+        self.rows_per_batch = rows_per_batch
+        self.budget = Size(positions=row_positions, audio_steps=row_audio_steps)
+        self.turns_per_dialogue = turns_per_dialogue
         self.lanes = lanes or _largest_divisor(rows_per_step, MOST_DEFAULT_LANES)
         if rows_per_step % self.lanes:
             raise VoicegraftError(f"data.lanes, {self.lanes}, must divide data.rows_per_step, {rows_per_step}.")
-        self.pack_buffer, self.shuffle_block, self.num_workers = pack_buffer, shuffle_block, num_workers
-        self.retries, self.max_damaged, self.skip_ids = retries, max_damaged, frozenset(skip_ids or ())
+        self.pack_buffer = pack_buffer
+        self.shuffle_block = shuffle_block
+        self.num_workers = num_workers
+        self.retries = retries
+        self.max_damaged = max_damaged
+        self.max_dropped = max_dropped
+        self.skip_ids = _read_ids(Path(skip_ids)) if isinstance(skip_ids, str | Path) else frozenset(skip_ids or ())
 
-        self.stage_seconds: Counter[str] = Counter()  # by source, drawn so far in this stage
-        self.dropped: Counter[str] = Counter()
+        self.ranks = Ranks()
+        self.rank_timeout: timedelta | None = None  # for `ranks`; set it before `setup`
         self.damaged: set[str] = set()
-        self._cursors: Cursors = {}
-        self._reported: set[str] = set()
+        self._forget_progress()
+
+    def _forget_progress(self) -> None:
+        self._progress = {0: Progress()}  # by the number of steps before it
+        self._saved_mix: dict[str, Any] = {}
+        self._mix: Mix | None = None
+        self._loaders: list[TrainingLoader] = []
+        self._said: set[str] = set()
 
     @cached_property
     def train_shards(self) -> dict[str, ShardSet]:
-        if not self.train:
-            raise VoicegraftError("data.train names no source.")
         return {name: ShardSet.open(source.shards, self.retries) for name, source in self.train.items()}
 
     @cached_property
@@ -123,77 +169,177 @@ class DialogueDataModule(LightningDataModule):
 
     @cached_property
     def codec(self) -> CodecIdentity:
+        """The codec that all the shards name."""
+        if not (self.train or self.val):
+            raise VoicegraftError("data.train names no source.")
         first, *others = [*self.train_shards.values(), *self.val_shards.values()]
         for other in others:
             first.codec.require_same(other.codec, first.location, other.location)
         return first.codec
 
-    def plan_stream(self, layout: RowLayout, stages: dict[str, Stage], seed: int) -> None:
-        weights = {name: source.weight for name, source in self.train.items()}
-        for name, stage in stages.items():
-            if unknown := stage.weights.keys() - weights.keys():
-                raise VoicegraftError(f"stages.{name}.weights names {min(unknown)!r}; the sources are {list(weights)}.")
-            mix = (weights | stage.weights).values()
-            if min(mix) < 0 or not 0 < sum(mix) < math.inf:
-                raise VoicegraftError(f"In stages.{name}, source weights must be 0 or more, and not all 0.")
-        settings = (self.lanes, self.budget, self.turns_per_dialogue, self.pack_buffer, self.shuffle_block)
-        self.plan = StreamPlan(
-            seed, self.train_shards, weights, tuple(stages.values()), layout, *settings, self.skip_ids
-        )
-
-    def dialogues_per_step(self, stage: int) -> float:
-        """Measured on some rows."""
-        lanes = min(self.lanes, 8)
-        parts = [Lane(self.plan, lane).rows(ROWS_TO_ESTIMATE_A_PASS // lanes, stage)[1] for lane in range(lanes)]
-        contents = sum(parts, StepContents())
-        return contents.dialogues / contents.rows * self.rows_per_step
-
-    def steps_for_passes(self, passes: float, stage: int) -> int:
-        """A pass is as many dialogues as the stage's sources hold."""
-        weights = self.plan.draw_weights[stage]
-        dialogues = sum(shards.dialogues for name, shards in self.train_shards.items() if weights[name])
-        return math.ceil(passes * dialogues / self.dialogues_per_step(stage))
-
-    def place(self, schedule: Schedule, ranks: Ranks) -> None:
-        if self.lanes % ranks.size:
+    def accumulation(self, ranks: int) -> int:
+        """Returns the micro-batches of a step on each of so many ranks."""
+        if self.lanes % ranks:
             raise VoicegraftError(
-                f"{ranks.size} ranks do not divide the {self.lanes} lanes. Use a rank count that does, or start "
+                f"{ranks} ranks do not divide the {self.lanes} lanes. Use a rank count that does, or start "
                 "a run with data.rows_per_step and data.lanes that are multiples of it."
             )
-        self.schedule, self.ranks = schedule, ranks
-
-    def setup(self, stage: str) -> None:
-        self.ranks.connect()
-
-    @property
-    def accumulation(self) -> int:
-        rows = self.rows_per_step // self.ranks.size
+        rows = self.rows_per_step // ranks
         return rows // _largest_divisor(rows, self.rows_per_batch)
 
-    def loader(self, steps: range, cursors: Cursors, workers: int = 0) -> TrainingLoader:
-        lanes = lanes_of(self.ranks, self.lanes)
-        stream = RankStream(self.plan, self.schedule, lanes, self.rows_per_step // self.lanes, cursors, steps)
-        return TrainingLoader(stream, self.ranks, workers, self.accumulation, self._review)
+    def setup(self, stage: str) -> None:
+        trainer = self.trainer
+        if trainer is None:  # called by hand: `plan_stream` is all that a loader needs
+            return
+        trainer_settings.require_supported(trainer, is_fitting=stage == "fit")
+        self.ranks = Ranks(trainer.global_rank, trainer.world_size)
+        self.ranks.connect(self.rank_timeout)
+        if stage == "fit":
+            if not self.train:
+                raise VoicegraftError("data.train names no source.")
+            trainer_settings.count_in_steps(trainer, self.accumulation(trainer.world_size), validates=bool(self.val))
+            if not trainer.global_step:
+                self._forget_progress()
+        elif not self.val:
+            raise VoicegraftError("data.val names no source.")
+        # The network's sizes follow from our codec, and the callbacks, which are set up next, may need the network.
+        trainer.lightning_module.configure_model()
+
+    def plan_stream(self, layout: RowLayout, stages: Mapping[str, Stage]) -> None:
+        """Takes the method's layout and the run's stages. The LightningModule calls it."""
+        if self.train:
+            require_valid_weights({name: source.weight for name, source in self.train.items()}, stages)
+        self._layout = layout
+        self._stages = stages
+        self._mix = None
+
+    def unweighted_plan(self, sources: dict[str, ShardSet], stages: list[Stage]) -> StreamPlan:
+        return StreamPlan(
+            seed=trainer_settings.global_seed(),
+            sources=sources,
+            stages=stages,
+            layout=self._layout,
+            lanes=self.lanes,
+            budget=self.budget,
+            turns_per_dialogue=self.turns_per_dialogue,
+            pack_buffer=self.pack_buffer,
+            shuffle_block=self.shuffle_block,
+            skip_ids=self.skip_ids,
+            max_damaged=self.max_damaged,
+        )
+
+    @property
+    def mix(self) -> Mix:
+        """Made at its first use, which comes after a checkpoint has brought what earlier jobs measured."""
+        if self._mix is None:
+            if not hasattr(self, "_layout"):
+                raise VoicegraftError("The rows depend on the method. Call `plan_stream`, or let a Trainer do so.")
+            mix = Mix(
+                self.unweighted_plan(self.train_shards, list(self._stages.values())),
+                stage_names=list(self._stages),
+                weights={name: source.weight for name, source in self.train.items()},
+                rows_per_step=self.rows_per_step,
+                ranks=self.ranks,
+                saved=self._saved_mix,
+            )
+            self._review_drops(mix)
+            self._mix = mix
+        return self._mix
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.mix.schedule
+
+    def _review_drops(self, mix: Mix) -> None:
+        for name, found in mix.dropped_shares().items():
+            share = 1 - found.usable_dialogues
+            note = f"Source {name!r} drops about {share:.1%} of its samples, most where {found.commonest_reason}."
+            if share > self.max_dropped and max(self._progress) == 0:
+                raise VoicegraftError(f"{note} Mend that, or allow it with a data.max_dropped above {share:.2f}.")
+            self._say_once(note)
+
+    @property
+    def progress(self) -> Progress:
+        """Where the stream stands after the last whole step, however far the loader has read ahead."""
+        step = self.trainer.global_step if self.trainer else 0
+        return self._progress.get(step) or self._progress[max(self._progress)]
+
+    @property
+    def stage_seconds(self) -> Counter[str]:
+        return self.progress.stage_seconds
+
+    @property
+    def dropped(self) -> Counter[str]:
+        return self.progress.dropped
+
+    def metrics(self) -> dict[str, float]:
+        """Returns the mix and the losses of samples, up to the step that is being taken."""
+        progress = self._progress[max(self._progress)]
+        drawn = progress.stage_seconds
+        return {
+            "data/dropped_samples": progress.dropped.total(),
+            "data/damaged_samples": len(self.damaged),
+            **{f"mix/{source}": drawn[source] / drawn.total() for source in self.train},
+        }
+
+    def local_val_shards(self) -> dict[str, list[str]]:
+        """Returns where the validation shards are, for a model card. A URL or a command may hold a secret."""
+        listed = {
+            name: [each.shards] if isinstance(each.shards, str) else each.shards for name, each in self.val.items()
+        }
+        if any(":" in place and not place.startswith(PACKAGED) for places in listed.values() for place in places):
+            return {}
+        return {
+            name: [place if place.startswith(PACKAGED) else str(Path(place).absolute()) for place in places]
+            for name, places in listed.items()
+        }
+
+    def loader(self, steps: range, cursors: Cursors | None = None, workers: int = 0) -> TrainingLoader:
+        """Returns this rank's micro-batches for some steps, from the given cursors or else from the start."""
+        stream = RankStream(
+            plan=self.mix.plan,
+            schedule=self.schedule,
+            lanes=lanes_of(self.ranks, self.lanes),
+            rows_per_lane=self.rows_per_step // self.lanes,
+            cursors=cursors or {},
+            step_range=steps,
+            restart_every=int(self.trainer.overfit_batches) if self.trainer else 0,
+        )
+        accumulation = self.accumulation(self.ranks.size)
+        loader = TrainingLoader(
+            stream=stream, ranks=self.ranks, workers=workers, accumulation=accumulation, review=self._review
+        )
+        self._loaders.append(loader)
+        return loader
 
     def train_dataloader(self) -> TrainingLoader:
-        assert self.trainer
-        return self.loader(range(self.trainer.global_step, self.trainer.max_steps), self._cursors, self.num_workers)
+        if self.trainer is None:
+            return self.loader(range(self.schedule.total_steps), workers=self.num_workers)
+        if self.trainer.global_step not in self._progress:
+            raise VoicegraftError(
+                f"This DataModule does not know its place at step {self.trainer.global_step}. Give `fit` a ckpt_path."
+            )
+        steps = range(self.trainer.global_step, self.trainer.max_steps)
+        return self.loader(steps, self.progress.cursors, self.num_workers)
 
     def val_dataloader(self) -> ValidationLoader:
-        def current_stage() -> int:
-            assert self.trainer
-            return self.schedule.index_at(self.trainer.global_step - 1)
+        def current_plan() -> StreamPlan:
+            stage = self.trainer.lightning_module.stage if self.trainer else next(iter(self._stages.values()))
+            return self.unweighted_plan(self.val_shards, [stage])  # type: ignore[list-item]
 
-        plan = replace(self.plan, sources=self.val_shards)
-        return ValidationLoader(plan, self.ranks, self.rows_per_batch, current_stage, self._review)
+        return ValidationLoader(
+            current_plan=current_plan,
+            ranks=self.ranks,
+            rows_per_batch=self.rows_per_batch,
+            review=self._review,
+            report=self._report_validation,
+        )
 
     def _review(self, contents: StepContents) -> None:
-        notes = [f"Skipping: {damage}." for damage in contents.damaged]
-        notes += [f"Dropping each sample where {reason}." for reason in contents.dropped]
-        for note in notes:
-            if note not in self._reported and self.ranks.rank == 0:
-                say(note)
-            self._reported.add(note)
+        for damage in contents.damaged:
+            self._say_once(f"Skipping: {damage}.")
+        for reason in contents.dropped:
+            self._say_once(f"Dropping each sample where {reason}.")
         if contents.failures:
             raise DataStop(contents.failures[0])
         if len(damaged := self.damaged | set(contents.damaged)) > self.max_damaged:
@@ -203,31 +349,86 @@ class DialogueDataModule(LightningDataModule):
             )
         self.damaged = damaged
 
+    def _report_validation(self, contents: StepContents) -> None:
+        if dropped := contents.dropped.total():
+            self._say_once(f"Validation drops {dropped} of its {dropped + contents.dialogues} samples.")
+
+    def _say_once(self, note: str) -> None:
+        if note not in self._said and self.ranks.rank == 0:
+            say(note)
+        self._said.add(note)
+
     def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
-        """The cursor moves when a step is trained on, however far the workers have read ahead."""
         if (stamp := batch.stamp) and stamp.closes_step:
-            self._cursors = stamp.cursors
-            drawn_before = Counter() if stamp.step in self.schedule.starts else self.stage_seconds
-            self.stage_seconds = drawn_before + stamp.contents.seconds
-            self.dropped += stamp.contents.dropped
+            before = self._progress[stamp.step]
+            drawn_before = Counter() if stamp.step in self.schedule.starts else before.stage_seconds
+            after = Progress(
+                cursors=stamp.cursors,
+                stage_seconds=drawn_before + stamp.contents.seconds,
+                dropped=before.dropped + stamp.contents.dropped,
+            )
+            # The earlier one holds until the optimizer has stepped, so a checkpoint is right whenever it is saved.
+            self._progress = {stamp.step: before, stamp.step + 1: after}
         return batch
 
+    def teardown(self, stage: str) -> None:
+        while self._loaders:
+            self._loaders.pop().close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
     def state_dict(self) -> dict[str, Any]:
+        if self._mix is None:  # nothing has been trained on
+            return {}
+        progress = self.progress
         return {
-            "cursors": {lane: cursor for part in self.ranks.gather(self._cursors) for lane, cursor in part.items()},
+            "step": self.trainer.global_step if self.trainer else 0,
+            "cursors": {lane: cursor for part in self.ranks.gather(progress.cursors) for lane, cursor in part.items()},
             "sources": {name: shards.fingerprint for name, shards in self.train_shards.items()},
-            "stage_seconds": dict(self.stage_seconds),
-            "dropped": dict(self.dropped),
+            "stage_seconds": dict(progress.stage_seconds),
+            "dropped": dict(progress.dropped),
             "damaged": sorted(self.damaged),
+            **self.mix.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._cursors, self.damaged = state["cursors"], set(state["damaged"])
-        self.stage_seconds, self.dropped = Counter(state["stage_seconds"]), Counter(state["dropped"])
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.trainer and self.trainer.state.fn != "fit":
+            return
+        self.require_same_shards(state_dict)
+        progress = Progress(
+            cursors=state_dict["cursors"],
+            stage_seconds=Counter(state_dict["stage_seconds"]),
+            dropped=Counter(state_dict["dropped"]),
+        )
+        self._progress = {state_dict["step"]: progress}
+        self.damaged = set(state_dict["damaged"])
+        self._saved_mix = state_dict
+        self._mix = None
+
+    def require_same_shards(self, state_dict: dict[str, Any]) -> None:
+        """Refuses training shards whose contents are not those that the saved cursors point into."""
+        before = state_dict["sources"]
+        now = {name: shards.fingerprint for name, shards in self.train_shards.items()}
+        refuse_changes(
+            f"data.train, in the shards of {name!r}" for name in before | now if before.get(name) != now.get(name)
+        )
 
 
-def _named(sources: str | dict[str, Source], default_name: str) -> dict[str, Source]:
-    return {default_name: Source(sources)} if isinstance(sources, str) else sources
+def _named_sources(sources: str | Path | dict[str, Source], option: str) -> dict[str, Source]:
+    named = {option: Source(str(sources))} if isinstance(sources, str | Path) else sources
+    for name, source in named.items():
+        require_range(f"data.{option}.{name}.weight", source.weight)
+    return named
+
+
+def _read_ids(path: Path) -> frozenset[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        ids = json.loads(text) if path.suffix.lower() == ".json" else map(str.strip, text.splitlines())
+        return frozenset(filter(None, map(str, ids)))
+    except (OSError, ValueError, TypeError) as error:
+        raise VoicegraftError(f"data.skip_ids is neither a list nor a readable file of ids: {error}.") from error
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -1,13 +1,13 @@
 """Lanes: a fixed number of independent row streams. Ranks and workers only decide where each one runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_format import DamagedSample
 from voicegraft.corpus.shard_reader import ShardSet
-from voicegraft.datamodules.batch import RowLayout, StepContents
+from voicegraft.datamodules.batch import Cursor, RowLayout, StepContents
 from voicegraft.datamodules.packing import Encoding, Example, Row, SampleRef, Size, pack_row, row_size
 from voicegraft.datamodules.shuffling import PassOrder, SourceReader
 from voicegraft.errors import UnusableSample, VoicegraftError
@@ -15,17 +15,25 @@ from voicegraft.seeding import seeded_random
 from voicegraft.training.schedule import Stage
 
 CHARACTERS_A_SECOND = 12  # about 3 text tokens: how text with no speech counts towards a source's share
-MOST_DROPS_IN_A_ROW = 2000
+# A lane sees a new part of each pass, so it needs more than one pass's worth to be sure of a small source.
+FEWEST_DROPS_TO_FAIL = 2000
+PASSES_TO_FAIL = 2
 
 
-@dataclass(frozen=True)
+def weighed_seconds(dialogue: Dialogue, token_rate: float) -> float:
+    """Returns what a dialogue counts for in its source's share: its speech, or else the time to read it aloud."""
+    characters = sum(len(turn.as_text or "") for turn in dialogue.turns)
+    return dialogue.audio_seconds(token_rate) or characters / CHARACTERS_A_SECOND
+
+
+@dataclass(frozen=True, kw_only=True)
 class StreamPlan:
-    """All that decides which rows a lane makes."""
+    """Holds all that decides which rows a lane makes."""
 
     seed: int
     sources: dict[str, ShardSet]
-    weights: dict[str, float]
-    stages: tuple[Stage, ...]
+    stages: Sequence[Stage]
+    draw_weights: Sequence[dict[str, float]] = ()  # for each stage, how often each source is drawn
     layout: RowLayout
     lanes: int
     budget: Size
@@ -33,25 +41,14 @@ class StreamPlan:
     pack_buffer: int
     shuffle_block: int
     skip_ids: frozenset[str] = frozenset()
+    max_damaged: int = 0
 
     @cached_property
     def orders(self) -> dict[str, PassOrder]:
         return {name: PassOrder(shards, self.seed, name, self.shuffle_block) for name, shards in self.sources.items()}
 
-    @cached_property
-    def draw_weights(self) -> list[dict[str, float]]:
-        """For each stage. A weight is a share of hours, so a source of short samples is drawn more often."""
-        mean_seconds = {}
-        for name, shards in sorted(self.sources.items()):
-            characters = sum(shard.summary.unspoken_characters for shard in shards.shards)
-            mean_seconds[name] = (shards.audio_seconds + characters / CHARACTERS_A_SECOND) / shards.dialogues
-        return [
-            {name: (self.weights | stage.weights)[name] / seconds for name, seconds in mean_seconds.items()}
-            for stage in self.stages
-        ]
-
     def encode(self, dialogue: Dialogue, stage: int, pass_number: int) -> Encoding:
-        """Raises `UnusableSample` for what this stream drops."""
+        """Lays out a dialogue, or raises `UnusableSample` for what this stream drops."""
         if dialogue.id in self.skip_ids:
             raise UnusableSample("it is in data.skip_ids")
         encoding = self.layout.encode(dialogue, self.stages[stage], seeded_random(self.seed, pass_number, dialogue.id))
@@ -62,16 +59,21 @@ class StreamPlan:
         return encoding
 
     def share(self, source: str, lane: int, pass_number: int) -> range:
-        """A lane's positions in one pass. Shares rotate, so each lane gets some even of a tiny source."""
-        count, part = self.sources[source].dialogues, (lane + pass_number) % self.lanes
+        """Returns a lane's positions in one pass. Shares rotate, so each lane gets some even of a tiny source."""
+        count = self.sources[source].dialogues
+        part = (lane + pass_number) % self.lanes
         return range(count * part // self.lanes, count * (part + 1) // self.lanes)
 
 
 class Lane:
-    def __init__(self, plan: StreamPlan, number: int, cursor: dict[str, Any] | None = None) -> None:
+    """Draws samples from the sources by weight, and packs them into rows without end."""
+
+    def __init__(self, plan: StreamPlan, number: int, cursor: Cursor | None = None) -> None:
         cursor = cursor or {"stage": 0, "draws": 0, "next": {}, "held": [], "returned": []}
-        self.plan, self.number = plan, number
-        self._stage, self._draws = cursor["stage"], cursor["draws"]
+        self.plan = plan
+        self.number = number
+        self._stage = cursor["stage"]
+        self._draws = cursor["draws"]
         self._next = {name: tuple(cursor["next"].get(name, (0, 0))) for name in plan.sources}  # pass, offset in share
         self._unread = [SampleRef(*ref) for ref in cursor["held"]]
         self._returned = [SampleRef(*ref) for ref in cursor["returned"]]
@@ -80,8 +82,8 @@ class Lane:
         self._drops_in_a_row = dict.fromkeys(plan.sources, 0)
         self._contents = StepContents()
 
-    def cursor(self) -> dict[str, Any]:
-        """Plain values from which a new `Lane` goes on exactly as this one would."""
+    def cursor(self) -> Cursor:
+        """Returns plain values from which a new `Lane` goes on exactly as this one would."""
         return {
             "stage": self._stage,
             "draws": self._draws,
@@ -91,11 +93,14 @@ class Lane:
         }
 
     def rows(self, count: int, stage: int) -> tuple[list[Row], StepContents]:
-        self._contents = contents = StepContents()
+        contents = StepContents()
+        self._contents = contents
         if stage != self._stage:
             # Held samples were drawn by the old mix. They go back to the front of their sources, so none is lost.
             self._returned = self._held_refs() + self._returned
-            self._stage, self._held, self._unread = stage, [], []
+            self._stage = stage
+            self._held = []
+            self._unread = []
         while self._unread:
             self._admit(self._unread.pop(0))
         plan = self.plan
@@ -124,34 +129,47 @@ class Lane:
         random = seeded_random(self.plan.seed, "source", self.number, self._draws)
         source = random.choices(list(weights), list(weights.values()))[0]
         self._draws += 1
-        if self._drops_in_a_row[source] > MOST_DROPS_IN_A_ROW:
-            reasons = [reason for reason, _ in self._contents.dropped.most_common(1)] + self._contents.damaged
-            raise VoicegraftError(f"Source {source!r} gives no usable sample: {reasons[0] if reasons else 'skip_ids'}.")
+        self._require_some_usable(source)
         for ref in self._returned:
             if ref.source == source:
                 self._returned.remove(ref)
                 return ref
         pass_number, offset = self._next[source]
         while offset >= len(share := self.plan.share(source, self.number, pass_number)):
-            pass_number, offset = pass_number + 1, 0
+            pass_number += 1
+            offset = 0
         self._next[source] = (pass_number, offset + 1)
         return SampleRef(source, pass_number, share[offset])
 
+    def _require_some_usable(self, source: str) -> None:
+        damaged = self._contents.damaged
+        if len(damaged) > max(FEWEST_DROPS_TO_FAIL, self.plan.max_damaged):
+            raise VoicegraftError(f"Source {source!r} has more damage than data.max_damaged: {damaged[-1]}.")
+        patience = max(FEWEST_DROPS_TO_FAIL, PASSES_TO_FAIL * self.plan.sources[source].dialogues)
+        if self._drops_in_a_row[source] > patience:
+            reasons = [reason for reason, _ in self._contents.dropped.most_common(1)] + damaged
+            raise VoicegraftError(f"Source {source!r} gives no usable sample{f': {reasons[0]}' if reasons else ''}.")
+
     def _admit(self, ref: SampleRef) -> None:
-        plan = self.plan
         self._drops_in_a_row[ref.source] += 1
         try:
             dialogue = self._readers[ref.source].read(ref.pass_number, ref.position).decode()
-            encoding = plan.encode(dialogue, self._stage, ref.pass_number)
+            encoding = self.plan.encode(dialogue, self._stage, ref.pass_number)
         except DamagedSample as error:
             self._contents.damaged.append(str(error))
         except UnusableSample as error:
             self._contents.dropped[str(error)] += 1
         else:
             self._drops_in_a_row[ref.source] = 0
-            audio_seconds = dialogue.audio_seconds(plan.sources[ref.source].codec.token_rate)
-            seconds = audio_seconds or sum(len(turn.as_text or "") for turn in dialogue.turns) / CHARACTERS_A_SECOND
-            self._held.append(Example(dialogue.id, ref, audio_seconds, seconds, encoding))
+            token_rate = self.plan.sources[ref.source].codec.token_rate
+            example = Example(
+                id=dialogue.id,
+                ref=ref,
+                audio_seconds=dialogue.audio_seconds(token_rate),
+                seconds=weighed_seconds(dialogue, token_rate),
+                encoding=encoding,
+            )
+            self._held.append(example)
 
 
 class ValidationLane(Lane):

@@ -1,32 +1,35 @@
 """From lanes to one rank's micro-batches. Ranks agree before each step, so none can run out of data alone."""
 
-import multiprocessing
-import pickle
-import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-
-from voicegraft.datamodules.batch import Batch, Stamp, StepContents
+from voicegraft.datamodules.batch import Batch, Cursor, Cursors, Stamp, StepContents
 from voicegraft.datamodules.lanes import Lane, StreamPlan, ValidationLane
 from voicegraft.datamodules.packing import Row
+from voicegraft.datamodules.workers import Worker
 from voicegraft.errors import VoicegraftError
 from voicegraft.training.ranks import Ranks
 from voicegraft.training.schedule import Schedule
 
-Cursors = dict[int, dict[str, Any]]
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LaneStep:
+    """Holds one lane's rows for one step, and its cursor after them."""
+
     lane: int
     rows: list[Row]
     contents: StepContents
-    cursor: dict[str, Any]
+    cursor: Cursor
+
+    @classmethod
+    def failed(cls, lane: int, error: VoicegraftError) -> "LaneStep":
+        """Carries a failure as data, so that every rank hears of it at the same step."""
+        return cls(lane=lane, rows=[], contents=StepContents(failures=[str(error)]), cursor={})
 
 
 def lanes_of(ranks: Ranks, lanes: int) -> range:
@@ -34,19 +37,18 @@ def lanes_of(ranks: Ranks, lanes: int) -> range:
 
 
 def _advance(lane: Lane, count: int, stage: int) -> LaneStep:
-    """A failure travels as data, so that every rank hears of it at the same step."""
     try:
         rows, contents = lane.rows(count, stage)
         for row in rows:
             lane.plan.layout.preload(row)
     except VoicegraftError as error:
-        rows, contents = [], StepContents(failures=[str(error)])
-    return LaneStep(lane.number, rows, contents, lane.cursor())
+        return LaneStep.failed(lane.number, error)
+    return LaneStep(lane=lane.number, rows=rows, contents=contents, cursor=lane.cursor())
 
 
-@dataclass
-class RankStream(IterableDataset[bytes]):
-    """One rank's rows for a range of steps. It talks to no other rank."""
+@dataclass(kw_only=True)
+class RankStream:
+    """Makes one rank's rows for a range of steps. It talks to no other rank."""
 
     plan: StreamPlan
     schedule: Schedule
@@ -54,28 +56,30 @@ class RankStream(IterableDataset[bytes]):
     rows_per_lane: int
     cursors: Cursors
     step_range: range
+    restart_every: int = 0  # steps after which the stream begins again, to overfit them
 
-    def steps(self, workers: int = 0) -> Iterator[list[LaneStep]]:
-        workers = min(workers, len(self.lanes))
-        if not workers:
+    def steps(self, workers: int = 0) -> Generator[list[LaneStep], None, None]:
+        """Yields each step's lanes. Closing the generator ends its workers."""
+        count = min(workers, len(self.lanes))
+        if not count:
             yield from self._run(self.lanes)
             return
-        # Forked, since the layout refers to the frozen model, which a fresh process would have to copy.
-        options: dict[str, Any] = {"multiprocessing_context": "fork", "worker_init_fn": _leave_signals_to_the_rank}
-        parts = iter(DataLoader(self, batch_size=None, num_workers=workers, **options))
-        for _ in self.step_range:
-            lane_steps = [lane_step for part in islice(parts, workers) for lane_step in pickle.loads(part)]
-            yield sorted(lane_steps, key=lambda lane_step: lane_step.lane)
-
-    def __iter__(self) -> Iterator[bytes]:
-        worker = get_worker_info()
-        assert worker
-        # One message a step: the loader would otherwise pass each small tensor through a file of its own.
-        return map(pickle.dumps, self._run(self.lanes[worker.id :: worker.num_workers]))
+        with ExitStack() as running:
+            processes = [Worker(partial(self._run, self.lanes[number::count])) for number in range(count)]
+            for process in processes:
+                running.callback(process.close)
+            for _ in self.step_range:
+                try:
+                    lane_steps = [lane_step for process in processes for lane_step in process.take()]
+                except VoicegraftError as error:
+                    lane_steps = [LaneStep.failed(self.lanes[0], error)]
+                yield sorted(lane_steps, key=lambda lane_step: lane_step.lane)
 
     def _run(self, numbers: Sequence[int]) -> Iterator[list[LaneStep]]:
         lanes = [Lane(self.plan, number, self.cursors.get(number)) for number in numbers]
         for step in self.step_range:
+            if self.restart_every and step % self.restart_every == 0:
+                lanes = [Lane(self.plan, number) for number in numbers]
             lane_steps: list[LaneStep] = []
             for lane in lanes:
                 lane_steps.append(_advance(lane, self.rows_per_lane, self.schedule.index_at(step)))
@@ -85,32 +89,24 @@ class RankStream(IterableDataset[bytes]):
             yield lane_steps
 
 
-def _leave_signals_to_the_rank(worker: int) -> None:
-    # Schedulers signal every process of a job, and the rank needs its workers until it has saved.
-    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
-
-
-def end_workers() -> None:
-    """Python would end its daemons at exit with the signal that workers ignore, and then wait for them."""
-    for process in multiprocessing.active_children():
-        if process.daemon:
-            process.kill()
-
-
-@dataclass
+@dataclass(kw_only=True)
 class TrainingLoader:
+    """Cuts each step's rows into stamped micro-batches."""
+
     stream: RankStream
     ranks: Ranks
     workers: int
     accumulation: int
-    review: Callable[[StepContents], None]
+    review: Callable[[StepContents], None]  # sees each whole step before it is trained on, and may raise
+    _open_streams: ExitStack = field(default_factory=ExitStack, init=False)
 
     def __len__(self) -> int:
-        return len(self.stream.step_range) * self.accumulation
+        """Counts from the start of the run, as Lightning does when it continues one."""
+        return self.stream.step_range.stop * self.accumulation
 
     def __iter__(self) -> Iterator[Batch]:
         steps = self.stream.steps(self.workers)
+        self._open_streams.callback(steps.close)
         for step in self.stream.step_range:
             started = time.perf_counter()
             lane_steps = next(steps)
@@ -121,36 +117,57 @@ class TrainingLoader:
             cursors = {each.lane: each.cursor for each in lane_steps}
             size = len(rows) // self.accumulation
             for first in range(0, len(rows), size):
-                opens, closes = first == 0, first + size == len(rows)
-                stamp = Stamp(step, self.ranks.rank * len(rows) + first, opens, closes, contents, cursors)
+                stamp = Stamp(
+                    step=step,
+                    first_row=self.ranks.rank * len(rows) + first,
+                    opens_step=first == 0,
+                    closes_step=first + size == len(rows),
+                    contents=contents,
+                    cursors=cursors,
+                )
                 yield replace(self.stream.plan.layout.collate(rows[first : first + size]), stamp=stamp)
 
+    def close(self) -> None:
+        """Ends the workers."""
+        self._open_streams.close()
 
-@dataclass
+    # These two tell Lightning that the loader resumes. The DataModule saves its place, for all ranks.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+@dataclass(kw_only=True)
 class ValidationLoader:
-    """Every sample once, in rows that do not depend on the ranks. A rank that is done runs empty batches."""
+    """Gives every sample once, in rows that do not depend on the ranks. A rank that is done runs empty batches."""
 
-    plan: StreamPlan
+    current_plan: Callable[[], StreamPlan]  # of the stage that is being validated
     ranks: Ranks
     rows_per_batch: int
-    current_stage: Callable[[], int]
     review: Callable[[StepContents], None]
+    report: Callable[[StepContents], None]  # sees the sum of a whole validation
 
     def __iter__(self) -> Iterator[Batch]:
-        lane_steps = self._lane_steps()
+        plan = self.current_plan()
+        lane_steps = self._lane_steps(plan)
+        total = StepContents()
         while True:
             taken = list(islice(lane_steps, self.rows_per_batch))
             everywhere = self.ranks.gather((len(taken), sum((each.contents for each in taken), StepContents())))
-            self.review(sum((contents for _, contents in everywhere), StepContents()))
+            contents = sum((part for _, part in everywhere), StepContents())
+            self.review(contents)
+            total += contents
             if not any(count for count, _ in everywhere):
-                return
-            yield self.plan.layout.collate([row for each in taken for row in each.rows])
+                return self.report(total)
+            yield plan.layout.collate([row for each in taken for row in each.rows])
 
-    def _lane_steps(self) -> Iterator[LaneStep]:
-        for number in lanes_of(self.ranks, self.plan.lanes):
-            lane = ValidationLane(self.plan, number)
+    def _lane_steps(self, plan: StreamPlan) -> Iterator[LaneStep]:
+        for number in lanes_of(self.ranks, plan.lanes):
+            lane = ValidationLane(plan, number)
             while True:
-                lane_step = _advance(lane, 1, self.current_stage())
+                lane_step = _advance(lane, 1, stage=0)
                 yield lane_step
                 if not lane_step.rows or not lane_step.cursor["held"]:
                     break

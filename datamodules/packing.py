@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 
 
 class Size(NamedTuple):
+    """Holds the two lengths of a row, each of which has a budget."""
+
     positions: int  # of the backbone or LLM
     audio_steps: int  # of the network that speaks
 
 
 class SampleRef(NamedTuple):
+    """Finds a sample again: by its source, and its position in one pass over it."""
+
     source: str
     pass_number: int
     position: int
@@ -18,7 +22,7 @@ class SampleRef(NamedTuple):
 
 @dataclass(frozen=True)
 class Encoding:
-    """A dialogue as one method lays it out."""
+    """Holds a dialogue as one method lays it out."""
 
     size: Size
     size_as_later_turn: Size | None  # None if it must be a dialogue of its own
@@ -28,6 +32,8 @@ class Encoding:
 
 @dataclass(frozen=True)
 class Example:
+    """Holds one encoded sample, and where it came from."""
+
     id: str
     ref: SampleRef
     audio_seconds: float
@@ -59,7 +65,8 @@ def pack_row(held: list[Example], refill: Callable[[], None], budget: Size, turn
         fitting = [n for n, size in enumerate(sizes) if size.positions <= positions and size.audio_steps <= audio_steps]
         if not fitting:
             return row
-        chosen, oldest = fitting[0], sizes[fitting[0]]
+        chosen = fitting[0]
+        oldest = sizes[chosen]
         if row and not any(
             sizes[n].positions + oldest.positions <= positions
             and sizes[n].audio_steps + oldest.audio_steps <= audio_steps
@@ -73,7 +80,8 @@ def pack_row(held: list[Example], refill: Callable[[], None], budget: Size, turn
                 ),
             )
         example = held.pop(chosen)
-        positions, audio_steps = positions - sizes[chosen].positions, audio_steps - sizes[chosen].audio_steps
+        positions -= sizes[chosen].positions
+        audio_steps -= sizes[chosen].audio_steps
         if example.encoding.size_as_later_turn is None:
             row.append([example])
         elif later:

@@ -1,227 +1,387 @@
-"""What both methods share: the normalised loss, metrics, the optimizer and the model card."""
+"""What all methods share in training: the normalised loss, metrics, the optimizer and resuming."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
-from lightning import LightningModule
+from lightning import Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from voicegraft.datamodules import Batch, DialogueDataModule
-from voicegraft.datamodules.batch import RowLayout
-from voicegraft.datamodules.state_cache import CacheSettings, StateCache
+from voicegraft.component import class_path, to_plain
+from voicegraft.console import say
+from voicegraft.datamodules import Batch, CacheSettings, DialogueDataModule
+from voicegraft.datamodules.batch import Stamp
+from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import VoicegraftError
-from voicegraft.generation import Sampling, SpeechModel
+from voicegraft.generation import ModelCard, Sampling, SpeechModel
+from voicegraft.internals.lightning_private import forget_logged, loops_at
 from voicegraft.kernels.layer_wrapping import wrap_layers
-from voicegraft.lightning_modules.tally import Tally
-from voicegraft.pretrained import require_fingerprint
-from voicegraft.saved_models import SavedModel
+from voicegraft.lightning_modules.freezing import StageFreezer
+from voicegraft.lightning_modules.losses import Losses, LossTable, Scores
+from voicegraft.lightning_modules.saving import SaveableModule
 from voicegraft.seeding import stable_seed
-from voicegraft.speech_codecs import Codec, CodecIdentity
-from voicegraft.training.schedule import Stage
+from voicegraft.speech_codecs import Codec
+from voicegraft.training import trainer_settings
+from voicegraft.training.checkpoint_files import NETWORK_PREFIX, Checkpoint, verify_checkpoint
+from voicegraft.training.migrations import CHECKPOINT_KEY, FORMAT_VERSION, migrate_checkpoint
+from voicegraft.training.optimizers import StageLR, new_optimizer, require_usable_optimizer
+from voicegraft.training.resuming import Recipe, require_continuable, require_stage_not_cut
+from voicegraft.training.schedule import Stage, with_inherited_block_sizes
+from voicegraft.training.strategies import FSDP2, ShardingStrategy
+from voicegraft.training.weight_access import WeightAccess
 
-if TYPE_CHECKING:
-    from voicegraft.training.strategies import PortableStrategy
 
+class SpeechModule(SaveableModule):
+    """The base of every method. It works under a stock Trainer, with a `DialogueDataModule`.
 
-@dataclass(frozen=True)
-class AdamWSettings:
-    """The learning rate belongs to the stages.
+    The objective is a weighted sum of terms, each a mean over its own targets in the whole step and on all ranks.
+    So neither accumulation nor the number of devices changes a gradient.
 
-    Args:
-        weight_decay: On matrices only.
-        betas: Adam's two decay rates.
-        eps: Adam's epsilon.
+    A method defines `terms`, `score`, `new_network`, `new_layout`, `new_card` and `speech_model`.
     """
 
-    weight_decay: float = 0.01
-    betas: tuple[float, float] = (0.9, 0.95)
-    eps: float = 1e-8
-
-
-class SpeechModule(LightningModule, ABC):
-    method: str
-    network: nn.Module
-    layout: RowLayout
-    activation_checkpointing: bool
+    frozen: tuple[str, ...] = ()  # the parts that the method's own settings keep from training
 
     def __init__(
-        self, codec: Codec | None, optimizer: AdamWSettings, speech_sampling: Sampling, compile_layers: bool | None
+        self,
+        codec: Codec | None = None,
+        optimizer: dict[str, Any] | None = None,
+        speech_sampling: Sampling = Sampling(),
+        activation_checkpointing: bool = False,
+        compile_layers: bool | None = None,
     ) -> None:
-        super().__init__()
-        self._compiles = compile_layers
-        self.named_codec, self.optimizer_settings, self.speech_sampling = codec, optimizer, speech_sampling
-        self.left_out: list[str] = []  # parts of the network that keep their pretrained weights, and are not saved
+        """
+        Args:
+            codec: Defaults to the one that the shards name. If given, shards of any other are refused.
+            optimizer: AdamW's settings, or the `class_path` and `init_args` of any torch optimizer.
+            speech_sampling: The model's default at inference.
+            activation_checkpointing: Whether the layers' activations are computed again, to save memory.
+            compile_layers: Whether `torch.compile` runs on the layers. By default it does on a GPU.
+        """
+        super().__init__(codec, optimizer, speech_sampling)
+        self.activation_checkpointing = activation_checkpointing
+        self.compile_layers = compile_layers
+        self.run_settings: Recipe = {}  # what a `Run` adds to the recipe in checkpoints
+        self.weights_are_sound = True  # False within an update, and after one that was not finite
+        self._freezer = StageFreezer()
+        self._resumed: Checkpoint | None = None
+        self._tables: dict[str, LossTable] = {}  # no submodules, which a strategy would cast
         self._step_metrics: Callable[[], dict[str, float]] = dict
         self._sample_losses: list[tuple[list[str], Tensor]] = []
+        self._logged: list[str] = []
 
     @property
     @abstractmethod
     def terms(self) -> dict[str, float]:
-        """The terms of the loss, each a mean over its own targets, and their weights."""
-
-    @property
-    @abstractmethod
-    def frozen_fingerprint(self) -> str:
-        """Identifies the pretrained weights that checkpoints leave out."""
+        """The terms of the loss, in the order that `batch.target_terms` numbers them, and their weights."""
 
     @abstractmethod
-    def frozen_models(self) -> list[nn.Module]:
-        """Those that stay outside this module, where no strategy casts, shards or saves them."""
+    def score(self, batch: Any) -> Scores:
+        """Runs the network on a batch of this method's layout, with teacher forcing."""
 
-    @abstractmethod
-    def new_network(self) -> nn.Module: ...
+    def validation_loss(self, losses: Losses) -> float:
+        """Returns `val/loss`, which must mean the same in every stage."""
+        return losses.objective
 
-    @abstractmethod
-    def new_layout(self) -> RowLayout: ...
-
-    @abstractmethod
-    def check_recipe(self, data: DialogueDataModule, stages: dict[str, Stage]) -> None: ...
-
-    @abstractmethod
-    def score(self, batch: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """For each target: its cross-entropy, the same as the objective weights it, and whether it was predicted."""
-
-    @abstractmethod
     def stacks(self) -> dict[str, Sequence[nn.Module]]:
-        """The layers that a training step runs, by the name of their network."""
+        """Returns the layers to compile and recompute, by the name of their network."""
+        return {}
 
-    @abstractmethod
     def shard_units(self) -> list[nn.Module]:
-        """The blocks that FSDP gathers one at a time. Each must run once in every forward pass."""
+        """Returns the blocks that FSDP gathers one at a time. Each must run once in every forward pass."""
+        return []
 
-    @abstractmethod
-    def method_card(self) -> dict[str, Any]: ...
+    def check_recipe(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> None:
+        """Refuses settings of the data or the stages that do not suit the method."""
+        for name, stage in stages.items():
+            if stage.block_sizes:
+                raise VoicegraftError(f"stages.{name}.block_sizes does not apply to {self.method}.")
 
-    @abstractmethod
-    def speech_model(self, network: Any) -> SpeechModel:
-        """For replies during training, from `network` or an unsharded copy of it."""
+    def on_step_taken(self, stage: Stage) -> None:
+        """Runs after each optimizer step, before any checkpoint of it."""
 
-    @abstractmethod
-    def adopt(self, saved: SavedModel, name: str) -> None:
-        """Take over the weights of another run of this method, which messages call `name`."""
+    # Setting up
 
-    def recall(self, card: dict[str, Any]) -> None:
-        """Take over what an earlier job of this run decided."""
+    def setup(self, stage: str) -> None:
+        data = self.data
+        self.configure_model()
+        self.codec.require_same(data.codec, "the model", "The data")
+        for model in self.frozen_models():
+            model.to(self.trainer.strategy.root_device)
+        self._resumed = None
+        if stage != "fit":
+            self.check_recipe(data, {})
+            data.plan_stream(self.layout, {})
+            return
+        self._stages = trainer_settings.stages_of(self.trainer)
+        self.plan_training(data, self._stages)
+        self.require_loadable(data)
 
-    def build(self, codec: CodecIdentity) -> None:
-        """The networks' sizes follow from the frozen parts and from the codec that the shards name."""
-        if self.named_codec:
-            self.named_codec.identity.require_same(codec, "model.codec", "The data")
-        self.codec = self.named_codec.identity if self.named_codec else codec
-        self.network = self.new_network()
-        self.layout = self.new_layout()
+    def plan_training(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> None:
+        """Checks the stages against the built network, and hands them to the data. It needs no Trainer."""
+        if not stages:
+            raise VoicegraftError("The recipe has no stages.")
+        for name, stage in stages.items():
+            stage.validate(name)
+        self.check_recipe(data, stages)
+        self._freezer.plan(self, stages, self.frozen)
+        self.saved_weights.keep(name for name, weight in self.named_parameters() if weight.requires_grad)
+        data.plan_stream(self.layout, with_inherited_block_sizes(stages))
 
-    def require_compatible(self, card: dict[str, Any], name: str) -> None:
-        if card["method"] != self.method:
-            raise VoicegraftError(f"{name} is a {card['method']} model, and this recipe trains {self.method}.")
-        CodecIdentity(**card["codec"]).require_same(self.codec, name, "The data")
-        require_fingerprint(f"the frozen model of {name}", self.frozen_fingerprint, card["frozen_fingerprint"])
-
-    def open_cache(self, settings: CacheSettings, *producer: Any) -> StateCache | None:
-        if not settings.max_gigabytes:
-            return None
-        trainer = self.trainer
-        key = repr((*producer, trainer.precision, self.device.type))
-        return StateCache(settings, Path(trainer.default_root_dir), key, trainer.world_size)
-
-    def card(self) -> dict[str, Any]:
-        test = self.data.test
-        return {
-            "method": self.method,
-            "step": self.trainer.global_step,
-            "codec": asdict(self.codec),
-            "frozen_fingerprint": self.frozen_fingerprint,
-            "speech_sampling": asdict(self.speech_sampling),
-            "test_data": str(Path(test).absolute()) if test and ":" not in test else test,
-            "test_match": self.data.test_match,
-            "judge": {"name": self.data.judge, "language": self.data.language},
-            **self.method_card(),
+    def recipe(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> Recipe:
+        """Returns all of the run's settings in plain values, as checkpoints and loggers get them."""
+        return self.run_settings | {
+            "seed_everything": trainer_settings.global_seed(),
+            "model": self.spec(),
+            "data": {"class_path": class_path(type(data)), **data.hparams},
+            "stages": to_plain(dict(stages)),
         }
 
     @property
-    def data(self) -> DialogueDataModule:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+    def first_step(self) -> int:
+        """The step that this job starts at. Lightning restores `global_step` only after `on_fit_start`."""
+        return self._resumed["global_step"] if self._resumed else self.trainer.global_step
 
-    @property
-    def strategy(self) -> "PortableStrategy":
-        """Reads and writes whole weights, however they are sharded."""
-        return cast("PortableStrategy", self.trainer.strategy)
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        weights = [(name, weight) for name, weight in self.named_parameters() if weight.requires_grad]
+        return self.following_the_stages(new_optimizer(self.optimizer_spec, weights))
 
-    @property
-    def stage(self) -> Stage:
-        """Of the latest step."""
-        return self.data.schedule.stages[self.data.schedule.index_at(self.trainer.global_step - 1)]
+    def following_the_stages(self, optimizer: Optimizer) -> OptimizerLRScheduler:
+        """Returns what `configure_optimizers` should, for an optimizer whose rates the stages set."""
+        scheduler = StageLR(optimizer, self.data.schedule, self.first_step)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def setup(self, stage: str) -> None:
-        for model in self.frozen_models():
-            model.to(self.trainer.strategy.root_device)
+    def on_fit_start(self) -> None:
+        trainer = self.trainer
+        schedule = self.data.schedule
+        self._follows_stages = require_usable_optimizer(trainer, self.strategy.optimizer, schedule)
+        if not self._follows_stages and trainer.is_global_zero:
+            say(f"{self._class.__name__} makes its own optimizer: its rates replace those of the stages.")
+        trainer_settings.end_with_the_schedule(trainer, schedule.total_steps)
+        self.steps_trained = self.first_step
+        self.stage = schedule.stage_at(self.first_step - 1)
+        if self._resumed:
+            self._resume_optimizer(self._resumed)
+            self._resumed = None
+        is_alone = trainer.world_size == 1 and not isinstance(trainer.strategy, ShardingStrategy)
+        self._freezer.start(self, is_alone)
+        self._tables["train"] = LossTable(list(self.data.train), self.terms).to(self.device)
+        for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
+            logger.log_hyperparams(self.recipe(self.data, self._stages))
 
     def on_train_start(self) -> None:
-        self.wrap_stacks(self.device.type == "cuda" if self._compiles is None else self._compiles)
+        self.wrap_stacks(self.device.type == "cuda" if self.compile_layers is None else self.compile_layers)
 
     def wrap_stacks(self, compiles: bool) -> None:
         for name, layers in self.stacks().items():
             wrap_layers(name, layers, compiles, self.activation_checkpointing)
 
-    def configure_optimizers(self) -> torch.optim.AdamW:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [parameter for parameter in trained if parameter.ndim > 1]},
-            {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(groups, lr=0.0, fused=True, **asdict(self.optimizer_settings))
+    def open_cache(self, settings: CacheSettings, *producer: Any) -> StateCache | None:
+        """Returns a cache for a frozen network's outputs. `producer` is all that decides them besides the input."""
+        if not settings.max_gigabytes or self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return None
+        trainer = self.trainer
+        key = repr((*producer, trainer.precision, self.device.type))
+        return StateCache(settings, Path(trainer.default_root_dir), key, trainer.world_size)
 
-    def training_step(self, batch: Batch) -> Tensor:
-        stamp = batch.stamp
-        assert stamp
-        if stamp.opens_step:
-            self._tally, self._sample_losses = Tally(list(self.data.train), self.terms, self.device), []
-        self._closes_step = stamp.closes_step
+    @property
+    def strategy(self) -> WeightAccess:
+        """Reads and writes whole weights, however the Trainer's strategy shards them."""
+        access_class = getattr(self.trainer.strategy, "access_class", WeightAccess)
+        return access_class(self, on_write=lambda name: self.saved_weights.keep([name]))
+
+    # One optimizer step
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        stamp = _stamp_of(batch, self.trainer, self.data)
+        self._stamp = stamp
+        if not stamp.opens_step:
+            return
+        schedule = self.data.schedule
+        self._freezer.require_unchanged()
+        self.stage = schedule.stage_at(stamp.step)
+        self._freezer.enter(self, self.stage)
+        # What a part's optimizer state holds from before it froze, or gathered while frozen, is of no use after.
+        if changed := frozenset(self.stage.frozen) ^ frozenset(schedule.stage_at(stamp.step - 1).frozen):
+            self.strategy.reset_optimizer(self._freezer.weights_of(changed))
+        self._sample_losses = []
+
+    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        stamp = self._stamp
         # Dropout then depends on the step alone, and a resumed run needs no saved random state.
-        torch.manual_seed(stable_seed(self.data.plan.seed, stamp.step, stamp.first_row))
-        weighted = self._score_into(self._tally, batch)
+        _seed_device(self.device, stable_seed(trainer_settings.global_seed(), stamp.step, stamp.first_row))
+        weighted = self._score_into(self._tables["train"], batch).weighted_loss
 
         ids = [sample_id for row in batch.sample_ids for sample_id in row]
-        self._sample_losses.append(
-            (ids, weighted.new_zeros(len(ids)).index_add(0, batch.target_samples, weighted.detach()))
-        )
+        by_sample = weighted.new_zeros(len(ids)).index_add(0, batch.target_samples, weighted.detach())
+        self._sample_losses.append((ids, by_sample))
         counts = stamp.contents.term_counts
         scales = torch.tensor([weight / max(counts[term], 1) for term, weight in enumerate(self.terms.values())])
         share_of_step = (weighted * scales.to(self.device, non_blocking=True)[batch.target_terms]).sum()
         # Lightning divides by the accumulation and the ranks average, but these shares must add up.
         return share_of_step * self.trainer.accumulate_grad_batches * self.trainer.world_size
 
+    def _score_into(self, table: LossTable, batch: Batch) -> Scores:
+        with self.trainer.precision_plugin.forward_context():
+            scores = Scores(*self.score(batch))
+        table.update(batch, scores)
+        return scores
+
     def on_after_backward(self) -> None:
-        if self._closes_step:
-            tally, norm = self._tally.over_ranks(), self.strategy.gradient_norm()
-            self._step_metrics = cache(lambda: tally.metrics("train") | {"train/gradient_norm": float(norm)})
-            self.log("train/loss", tally.objective(), logger=False, batch_size=1)
+        if not self._stamp.closes_step:
+            return
+        access = self.strategy
+        access.drop_gradients(self._freezer.frozen_weights)
+        losses = self._tables["train"].take()
+        norm = access.gradient_norm()
+        self._step_metrics = cache(
+            lambda: {"train/loss": losses.objective, "train/gradient_norm": float(norm), **losses.details("train")}
+        )
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self.weights_are_sound = False
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        # Lightning's own refuses a fused optimizer in mixed precision, for the loss scaling that only fp16 has.
+        if gradient_clip_val:
+            self.strategy.clip_gradients(gradient_clip_val, by_value=gradient_clip_algorithm == "value")
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        """Logs here, where the update is already queued, and no callback has yet looked at the step's metrics."""
+        super().optimizer_step(*args, **kwargs)
+        if not self._stamp.closes_step:  # DeepSpeed is called for every micro-batch
+            return
+        self.steps_trained = self._stamp.step + 1
+        self.on_step_taken(self.stage)
+        if self.steps_trained == self.data.schedule.total_steps:
+            self.trainer.should_stop = True  # which also makes Lightning log this step, and validate its weights
+        # Lightning hands `step` to the loggers in place of its own count, which lags the optimizer's by one.
+        metrics = self.step_metrics | self._schedule_metrics() | self.data.metrics() | {"step": self.steps_trained}
+        self.weights_are_sound = math.isfinite(metrics["train/loss"] + metrics["train/gradient_norm"])
+        forget_logged(self.trainer, "optimizer_step", [name for name in self._logged if name not in metrics])
+        self._logged = list(metrics)
+        for name, value in metrics.items():
+            self.log(name, float(value), prog_bar=name == "train/loss", batch_size=1)
+
+    def _schedule_metrics(self) -> dict[str, float]:
+        schedule = self.data.schedule
+        step = self._stamp.step
+        own_rate = self.strategy.optimizer.param_groups[0]["lr"]
+        rate = schedule.learning_rate(step) if self._follows_stages else own_rate
+        return {"schedule/learning_rate": rate, "schedule/stage": schedule.index_at(step) + 1}
 
     @property
     def step_metrics(self) -> dict[str, float]:
-        """Of the latest optimizer step, over all ranks. The first look at them waits for the device."""
+        """The latest optimizer step's losses and gradient norm, over all ranks. The first look waits for the device."""
         return self._step_metrics()
 
     def sample_losses(self) -> list[tuple[str, float]]:
-        """The summed loss of each sample that this rank had in the latest step."""
+        """Returns the id and summed loss of each sample that this rank had in the latest step."""
         return [item for ids, losses in self._sample_losses for item in zip(ids, losses.tolist(), strict=True)]
 
-    def on_validation_epoch_start(self) -> None:
-        self._validation = Tally(list(self.data.val), self.terms, self.device)
+    # Validation
 
-    def validation_step(self, batch: Batch) -> None:
-        self._score_into(self._validation, batch)
+    def on_validation_epoch_start(self) -> None:
+        self._tables["val"] = LossTable(list(self.data.val), self.terms).to(self.device)
+
+    def validation_step(self, batch: Batch, batch_idx: int = 0) -> None:
+        self._score_into(self._tables["val"], batch)
 
     def on_validation_epoch_end(self) -> None:
-        self.log_dict(self._validation.over_ranks().metrics("val"), batch_size=1)
+        table = self._tables["val"]
+        if not table.update_called:
+            return
+        losses = table.take()
+        if losses.by_term:
+            self.log_agreed({"val/loss": self.validation_loss(losses), **losses.details("val")})
 
-    def _score_into(self, tally: Tally, batch: Batch) -> Tensor:
-        with self.trainer.precision_plugin.forward_context():
-            loss, weighted, correct = self.score(batch)
-        tally.add(batch, loss, weighted, correct)
-        return weighted
+    def log_agreed(self, metrics: Mapping[str, float]) -> None:
+        """Logs a validation's results, which every rank must give alike, at the optimizer's step."""
+        step = {"step": float(self.trainer.global_step)} if self.trainer.state.fn == "fit" else {}
+        self.log_dict({**metrics, **step}, batch_size=1, sync_dist=True, reduce_fx="max")
+
+    @contextmanager
+    def model_for_replies(self) -> Iterator[SpeechModel | None]:
+        """Gives rank 0 a model that replies with the present weights, and the others None. Enter it on all ranks."""
+        strategy = self.trainer.strategy
+        if isinstance(strategy, FSDP2):
+            whole = strategy.lightning_module_state_dict()
+            network = self.new_network() if strategy.is_global_zero else None
+            if network:
+                network.load_state_dict({key.removeprefix(NETWORK_PREFIX): whole[key] for key in whole}, strict=False)
+            yield network and self.speech_model(self.card(), network.to(strategy.root_device).eval())  # type: ignore[misc]
+            return
+        in_training = [module for module in self.network.modules() if module.training]
+        try:
+            yield self.speech_model(self.card(), self.network.eval()) if strategy.is_global_zero else None
+        finally:
+            for module in in_training:
+                module.training = True
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        data = self.data
+        ours = {"format_version": FORMAT_VERSION, "model": self.card(data).to_plain()}
+        if self.trainer.state.fn == "fit":
+            ours["recipe"] = self.recipe(data, self._stages)
+            ours["stage_steps"] = dict(zip(data.schedule.names, data.schedule.lengths, strict=True))
+        checkpoint[CHECKPOINT_KEY] = ours
+        if checkpoint.get("optimizer_states"):
+            checkpoint["optimizer_states"] = [self.strategy.optimizer_state()]
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if self._trainer is None:  # `load_from_checkpoint` has done all that is needed
+            return
+        trainer = self.trainer
+        name = str(trainer.ckpt_path)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            verify_checkpoint(name)
+        if CHECKPOINT_KEY not in checkpoint:
+            raise VoicegraftError(f"{name} is not a checkpoint of a voicegraft model.")
+        migrate_checkpoint(checkpoint, name)
+        ours = checkpoint[CHECKPOINT_KEY]
+        checkpoint.pop("loops", None)
+        if trainer.state.fn == "fit":
+            if "recipe" not in ours or "optimizer_states" not in checkpoint:
+                raise VoicegraftError(f"{name} holds only weights. Start a new run from them with `init_from`.")
+            step = checkpoint["global_step"]
+            require_continuable(ours["recipe"], self.recipe(self.data, self._stages), ours["stage_steps"], step)
+            checkpoint["loops"] = loops_at(step, trainer.accumulate_grad_batches)
+            self._resumed = dict(checkpoint)
+            checkpoint["optimizer_states"] = []  # `on_fit_start` loads them, by name
+        self.take_place_of(ModelCard.from_plain(ours["model"], name), name)
+
+    def _resume_optimizer(self, checkpoint: Checkpoint) -> None:
+        require_stage_not_cut(checkpoint[CHECKPOINT_KEY]["stage_steps"], self.data.schedule, checkpoint["global_step"])
+        # The recipe's settings may have changed. An optimizer of a subclass's own gets all of its saved ones back.
+        recipes = ("lr", "initial_lr", "weight_decay", "fused", *self.optimizer_spec["init_args"])
+        self.strategy.load_optimizer_state(checkpoint["optimizer_states"][0], recipes if self._follows_stages else ())
+
+
+def _stamp_of(batch: Batch, trainer: Trainer, data: DialogueDataModule) -> Stamp:
+    """Returns the batch's stamp, having seen that the optimizer is still in step with the stream."""
+    stamp = batch.stamp
+    assert stamp
+    if stamp.step != trainer.global_step or trainer.accumulate_grad_batches != data.accumulation(trainer.world_size):
+        raise VoicegraftError(
+            "A callback changed the accumulation or skipped a step. data.rows_per_step fixes the rows of each step."
+        )
+    return stamp
+
+
+def _seed_device(device: torch.device, seed: int) -> None:
+    """Does what `torch.manual_seed` does for one device, without its millisecond spent on all the others."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

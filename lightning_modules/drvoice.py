@@ -1,7 +1,7 @@
 """DrVoice: a text LLM learns to hear and to speak at 5 Hz."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -10,25 +10,35 @@ from torch import Tensor, nn
 
 from voicegraft.backbones import CausalLMBackbone, WhisperEncoder
 from voicegraft.corpus.dialogue import Clip
-from voicegraft.datamodules import DialogueDataModule
-from voicegraft.datamodules.state_cache import CacheSettings
-from voicegraft.errors import VoicegraftError
-from voicegraft.generation import Sampling
-from voicegraft.lightning_modules.base import AdamWSettings, SpeechModule
-from voicegraft.lightning_modules.weight_transfer import load_matching, speech_head_from_tts, with_voices_by_name
-from voicegraft.methods.drvoice.decoding import DrVoiceModel
+from voicegraft.datamodules import CacheSettings, DialogueDataModule
+from voicegraft.errors import VoicegraftError, require_range
+from voicegraft.generation import Sampling, SavedModel
+from voicegraft.lightning_modules.base import SpeechModule
+from voicegraft.lightning_modules.losses import Scores
+from voicegraft.methods.drvoice import DrVoiceCard, DrVoiceConfig, DrVoiceModel, DrVoiceNetwork, LoRA
 from voicegraft.methods.drvoice.layout import DrVoiceBatch, DrVoiceLayout
-from voicegraft.methods.drvoice.network import DrVoiceConfig, DrVoiceNetwork
-from voicegraft.methods.drvoice.parts import METHOD, PATTERNS, DrVoiceParts
+from voicegraft.methods.drvoice.lora import is_adapter, name_in_base
+from voicegraft.methods.drvoice.parts import DrVoiceParts
+from voicegraft.methods.drvoice.patterns import PATTERNS
+from voicegraft.methods.drvoice.pretraining import speech_head_from_tts
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.pretrained import decoder_layers
-from voicegraft.saved_models import SavedModel
-from voicegraft.speech_codecs import Codec, CodecIdentity
+from voicegraft.speech_codecs import Codec
 from voicegraft.training.schedule import Stage
+
+FREEZABLE = ("encoder", "adapter", "grouping", "llm")
 
 
 class DrVoice(SpeechModule):
-    method = METHOD
+    """Fine-tunes a text LLM to hear speech, and to write text and speech in parallel.
+
+    The LLM reads and predicts speech in groups of tokens, and a small speech head turns each of its states into the
+    tokens of one group. Each dialogue is laid out in one of seven *patterns*, and the objective is
+
+        loss = text_weight * mean text cross-entropy + speech_weight * mean speech cross-entropy
+    """
+
+    method = "drvoice"
     network: DrVoiceNetwork
     layout: DrVoiceLayout
 
@@ -53,8 +63,9 @@ class DrVoice(SpeechModule):
         encoder_cache: CacheSettings = CacheSettings(),
         activation_checkpointing: bool = False,
         compile_layers: bool | None = None,
-        optimizer: AdamWSettings = AdamWSettings(),
+        optimizer: dict[str, Any] | None = None,
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
+        lora: LoRA | None = None,
     ) -> None:
         """
         Args:
@@ -71,23 +82,34 @@ class DrVoice(SpeechModule):
             speech_head_lm: A small pretrained LM whose layers start the head instead.
             text_conditioning: Whether the head also reads the embedding of each step's text token.
             speakers: The voices that get an embedding of their own.
-            frozen: The parts that do not train.
+            frozen: The parts that train in no stage.
             text_weight: Of the text loss.
             speech_weight: Of the speech loss.
             encoder_cache: Keeps the frozen encoder's output, so it runs once for each clip.
             activation_checkpointing: Recompute activations to save memory.
             compile_layers: Whether `torch.compile` runs on the layers. By default it does on a GPU.
-            optimizer: AdamW's settings.
+            optimizer: AdamW's settings, or the `class_path` and `init_args` of any torch optimizer.
             speech_sampling: The model's default at inference.
+            lora: Trains low-rank adapters on the LLM in place of its own weights.
         """
-        super().__init__(codec, optimizer, speech_sampling, compile_layers)
+        lora = LoRA(**lora) if isinstance(lora, dict) else lora
+        super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
         weights = dict.fromkeys(PATTERNS, 1.0) if patterns is None else patterns
-        if weights.keys() - PATTERNS.keys() or not any(weights.values()) or min(weights.values()) < 0:
-            raise VoicegraftError(f"model.patterns needs weights of 0 or more, not all 0, for {', '.join(PATTERNS)}.")
-        if min(group_size, frames_per_position, speech_embedding_width) < 1 or text_lead < 0:
-            raise VoicegraftError(
-                "model.group_size and the model's other sizes must be above 0, and text_lead 0 or more."
-            )
+        if weights.keys() - PATTERNS.keys() or not any(weights.values()):
+            raise VoicegraftError(f"model.patterns needs weights, not all 0, for some of {', '.join(PATTERNS)}.")
+        for name, weight in weights.items():
+            require_range(f"model.patterns.{name}", weight)
+        require_range("model.group_size", group_size, least=1)
+        require_range("model.text_lead", text_lead)
+        require_range("model.frames_per_position", frames_per_position, least=1)
+        require_range("model.speech_embedding_width", speech_embedding_width, least=1)
+        require_range("model.text_weight", text_weight)
+        require_range("model.speech_weight", speech_weight)
+        require_range("model.encoder_cache.max_gigabytes", encoder_cache.max_gigabytes)
+        if not (text_weight or speech_weight):
+            raise VoicegraftError("model.text_weight and model.speech_weight are both 0, so nothing would be learned.")
+        if not {*frozen} <= {*FREEZABLE}:
+            raise VoicegraftError(f"model.frozen takes a list of {', '.join(FREEZABLE)}.")
         if head_kind == "parallel" and speech_head_lm:
             raise VoicegraftError("model.head_kind parallel has no layers to take from model.speech_head_lm.")
         if encoder_cache.max_gigabytes and "encoder" not in frozen:
@@ -95,8 +117,11 @@ class DrVoice(SpeechModule):
                 "An encoder that trains cannot be cached. Set model.encoder_cache.max_gigabytes to 0."
             )
         self.pattern_weights = {name: weights[name] for name in PATTERNS if weights.get(name)}
-        self.parts = DrVoiceParts(llm, encoder, speech_head_lm, trains_encoder="encoder" not in frozen)
-        self.frozen, self.encoder_cache, self.activation_checkpointing = frozen, encoder_cache, activation_checkpointing
+        self.parts = DrVoiceParts(
+            llm=llm, encoder=encoder, speech_head_lm=speech_head_lm, trains_encoder="encoder" not in frozen, lora=lora
+        )
+        self.frozen = tuple(frozen)
+        self.encoder_cache = encoder_cache
         self._terms = {"text": text_weight, "speech": speech_weight}
         self._config = partial(
             DrVoiceConfig,
@@ -109,7 +134,6 @@ class DrVoice(SpeechModule):
             speech_embedding_width=speech_embedding_width,
             speakers=tuple(speakers or ()),
         )
-        self.left_out = ["llm"] if "llm" in frozen else []
 
     @property
     def terms(self) -> dict[str, float]:
@@ -119,58 +143,60 @@ class DrVoice(SpeechModule):
     def frozen_fingerprint(self) -> str:
         return self.parts.fingerprint
 
+    def frozen_models(self) -> list[nn.Module]:
+        return self.parts.frozen_models()
+
     def new_network(self) -> DrVoiceNetwork:
-        parts, codec = self.parts, self.codec
         config = self._config(
-            parts.facts.vocabulary, parts.encoder.model.config.d_model, codec.codebooks, codec.codebook_size
+            text_vocabulary=self.parts.facts.vocabulary,
+            encoder_width=self.parts.encoder.model.config.d_model,
+            codebooks=self.codec.codebooks,
+            codebook_size=self.codec.codebook_size,
         )
-        network = parts.new_network(config).train()
-        for name in set(self.frozen) - {"encoder"}:
+        network = self.parts.new_network(config).train()
+        # A frozen encoder lies outside the network, and LoRA has frozen all of the LLM but its adapters.
+        for name in {*self.frozen} - {"encoder", *(["llm"] if self.parts.lora else [])}:
             network.get_submodule(name).requires_grad_(False).eval()
         return network
 
     def new_layout(self) -> DrVoiceLayout:
         return DrVoiceLayout(self.parts, self.network.config, self.pattern_weights)
 
-    def check_recipe(self, data: DialogueDataModule, stages: dict[str, Stage]) -> None:
+    def check_recipe(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> None:
+        super().check_recipe(data, stages)
         if data.budget.positions > (most := self.parts.facts.max_positions):
             raise VoicegraftError(f"data.row_positions must be at most the LLM's {most}.")
         if self.parts.head_facts and data.budget.audio_steps > (most := self.parts.head_facts.max_positions):
             raise VoicegraftError(f"data.row_audio_steps must be at most model.speech_head_lm's {most}.")
-        for name in (name for name, stage in stages.items() if stage.block_sizes):
-            raise VoicegraftError(f"stages.{name}.block_sizes is for PRIME-Speech. DrVoice has model.group_size.")
 
-    def recall(self, card: dict[str, Any]) -> None:
-        # A frozen LLM that came from another run differs from its source, so it must be saved all the same.
-        self.left_out = [name for name in self.left_out if name in card["left_out"]]
-
-    def adopt(self, saved: SavedModel, name: str) -> None:
-        head, source_llm = self.parts.head_facts, saved.card.get("llm_fingerprint")
-        if head and source_llm == head.fingerprint and saved.card["frozen_fingerprint"] != self.frozen_fingerprint:
-            CodecIdentity(**saved.card["codec"]).require_same(self.codec, name, "The data")
-            speech_head_from_tts(self.network.speech_head, saved)
+    def transfer_weights(self, saved: SavedModel, name: str) -> None:
+        card = saved.card
+        head = self.parts.head_facts
+        is_other_model = isinstance(card, DrVoiceCard) and card.frozen_fingerprint != self.frozen_fingerprint
+        if isinstance(card, DrVoiceCard) and is_other_model and head and card.llm_fingerprint == head.fingerprint:
+            card.codec.require_same(self.codec, name, "The data")
+            speech_head_from_tts(self.network.speech_head, card, saved.weights)
             return
-        self.require_compatible(saved.card, name)
-        self.recall(saved.card)
-        weights = with_voices_by_name(saved, self.network.config.speakers)
-        untrained = [*saved.card["left_out"], *([] if saved.card["trains_encoder"] else ["encoder"])]
-        own = {key: value for key, value in self.network.named_parameters() if key.partition(".")[0] in untrained}
-        load_matching(self.network, weights | own)
+        own_names = {name_in_base(key): key for key in self.network.state_dict()}
+        weights = {own_names.get(name_in_base(key), key): weight for key, weight in saved.weights.items()}
+        super().transfer_weights(replace(saved, weights=weights), name)
 
-    def frozen_models(self) -> list[nn.Module]:
-        return [] if self.parts.trains_encoder else [self.parts.encoder.model]
+    def may_start_afresh(self, name: str) -> bool:
+        return is_adapter(name) or super().may_start_afresh(name)
 
     def on_fit_start(self) -> None:
-        self.layout.cache = self.open_cache(
-            self.encoder_cache, self.parts.encoder.spec(), self.parts.encoder.fingerprint
-        )
+        super().on_fit_start()
+        encoder = self.parts.encoder
+        self.layout.cache = self.open_cache(self.encoder_cache, encoder.spec(), encoder.fingerprint)
 
-    def score(self, batch: DrVoiceBatch) -> tuple[Tensor, Tensor, Tensor]:
+    def score(self, batch: DrVoiceBatch) -> Scores:
         scores = self.network(batch.inputs, batch.lengths, self._heard(batch.clips), batch.targets)
-        return scores.loss, scores.loss, scores.correct
+        return Scores(loss=scores.loss, weighted_loss=scores.loss, correct=scores.correct)
 
     def _heard(self, clips: list[Clip]) -> list[Tensor] | tuple[Tensor, list[int]]:
-        encoder, cache = self.parts.encoder, self.layout.cache
+        """Returns the clips' frames or, for an encoder that trains, its input and the number of each clip's frames."""
+        encoder = self.parts.encoder
+        cache = self.layout.cache
         if self.parts.trains_encoder:  # with no clip it hears one empty window, since ranks move in step
             blank = (1, encoder.feature_extractor.feature_size, encoder.feature_extractor.nb_max_frames)
             features = torch.cat([encoder.features(clip) for clip in clips]) if clips else torch.zeros(blank)
@@ -180,7 +206,8 @@ class DrVoice(SpeechModule):
         return [cache.fetch(self.layout.cache_path(clip), partial(encoder.frames, clip), self.device) for clip in clips]
 
     def stacks(self) -> dict[str, Sequence[nn.Module]]:
-        network, refiner = self.network, self.network.speech_head.refiner
+        network = self.network
+        refiner = network.speech_head.refiner
         return {
             "the LLM": decoder_layers(network.llm.get_decoder()),
             "the speech head": list(refiner.blocks if refiner else ()),
@@ -190,13 +217,19 @@ class DrVoice(SpeechModule):
     def shard_units(self) -> list[nn.Module]:
         return [layer for stack in self.stacks().values() for layer in stack]
 
-    def method_card(self) -> dict[str, Any]:
-        config = asdict(self.network.config)
-        return self.parts.card() | {
-            "network": config,
-            "patterns": list(self.pattern_weights),
-            "left_out": self.left_out,
-        }
+    def new_card(self) -> DrVoiceCard:
+        parts = self.parts
+        return DrVoiceCard(
+            codec=self.codec,
+            llm=parts.llm.spec(),
+            llm_fingerprint=parts.facts.fingerprint,
+            encoder=parts.encoder.spec(),
+            speech_head_lm=parts.speech_head_lm.spec() if parts.speech_head_lm else None,
+            trains_encoder=parts.trains_encoder,
+            lora=parts.lora,
+            network=self.network.config,
+            patterns=tuple(self.pattern_weights),
+        )
 
-    def speech_model(self, network: DrVoiceNetwork) -> DrVoiceModel:
-        return DrVoiceModel(self.card(), self.parts, network)
+    def speech_model(self, card: DrVoiceCard, network: DrVoiceNetwork) -> DrVoiceModel:
+        return DrVoiceModel(card, self.parts, network)

@@ -1,7 +1,7 @@
 """PRIME-Speech: a frozen speech-to-text model gets a voice."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,23 +9,30 @@ import torch
 from torch import Tensor, nn
 
 from voicegraft.backbones import Backbone, Passage
-from voicegraft.datamodules import DialogueDataModule
-from voicegraft.datamodules.state_cache import CacheSettings
-from voicegraft.errors import VoicegraftError
+from voicegraft.datamodules import CacheSettings, DialogueDataModule
+from voicegraft.errors import VoicegraftError, require_probability, require_range
 from voicegraft.generation import Sampling
-from voicegraft.lightning_modules.base import AdamWSettings, SpeechModule
-from voicegraft.lightning_modules.weight_transfer import load_matching, with_voices_by_name
-from voicegraft.methods.prime_speech.decoding import METHOD, PrimeSpeechModel
+from voicegraft.lightning_modules.base import SpeechModule
+from voicegraft.lightning_modules.losses import Losses, Scores
+from voicegraft.methods.prime_speech import PrimeSpeechCard, PrimeSpeechConfig, PrimeSpeechModel, PrimeSpeechNetwork
 from voicegraft.methods.prime_speech.layout import PrimeBatch, PrimeLayout
-from voicegraft.methods.prime_speech.network import PrimeSpeechConfig, PrimeSpeechNetwork
 from voicegraft.models.transformer import TransformerShape
-from voicegraft.saved_models import SavedModel
 from voicegraft.speech_codecs import Codec
 from voicegraft.training.schedule import Stage
 
+DEFAULT_TAP_DEPTH = 2 / 3
+
 
 class PrimeSpeech(SpeechModule):
-    method = METHOD
+    """Trains a post-decoder to speak the replies of a frozen backbone, whose own text stays exactly as it was.
+
+    The post-decoder reads the *tap*, the output of one backbone layer, and predicts a block of k speech tokens at
+    each step. Each place in a block is a *slot*, and the objective is
+
+        loss = sum over slots i of slot_decay ** (i - 1) * mean cross-entropy of slot i
+    """
+
+    method = "prime-speech"
     network: PrimeSpeechNetwork
     layout: PrimeLayout
 
@@ -47,14 +54,15 @@ class PrimeSpeech(SpeechModule):
         tap_cache: CacheSettings = CacheSettings(),
         activation_checkpointing: bool = False,
         compile_layers: bool | None = None,
-        optimizer: AdamWSettings = AdamWSettings(),
+        optimizer: dict[str, Any] | None = None,
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
     ) -> None:
         """
         Args:
             backbone: The frozen model.
             codec: Defaults to the one that the shards name. If given, shards of any other are refused.
-            tap_layer: The layer whose output the post-decoder reads, from 1. Left out, CKA chooses it.
+            tap_layer: The layer whose output the post-decoder reads, from 1. Left out, CKALayerSelection
+                chooses it, or else it is at two thirds of the depth.
             post_decoder: The transformer that speaks.
             mtp_hidden: The hidden width of each slot's MLP.
             max_block_size: How many slots the MTP head has.
@@ -68,13 +76,25 @@ class PrimeSpeech(SpeechModule):
             tap_cache: Keeps the taps of contexts that never change, so the backbone runs once for each.
             activation_checkpointing: Recompute the post-decoder's activations to save memory.
             compile_layers: Whether `torch.compile` runs on the layers. By default it does on a GPU.
-            optimizer: AdamW's settings.
+            optimizer: AdamW's settings, or the `class_path` and `init_args` of any torch optimizer.
             speech_sampling: The model's default at inference.
         """
-        super().__init__(codec, optimizer, speech_sampling, compile_layers)
-        self.backbone, self.tap_layer, self.slot_decay = backbone, tap_layer, slot_decay
-        self.codebook_weights, self.tap_cache = codebook_weights or [], tap_cache
-        self.activation_checkpointing = activation_checkpointing
+        super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
+        require_range("model.tap_layer", tap_layer, least=1)
+        require_range("model.mtp_hidden", mtp_hidden, least=1)
+        require_range("model.max_block_size", max_block_size, least=1)
+        require_range("model.slot_decay", slot_decay)
+        for weight in codebook_weights or ():
+            require_range("model.codebook_weights", weight)
+        require_probability("model.tap_dropout", tap_dropout)
+        require_range("model.history_dropout", history_dropout, most=1)
+        require_range("model.text_noise", text_noise, most=1)
+        require_range("model.tap_cache.max_gigabytes", tap_cache.max_gigabytes)
+        self.backbone = backbone
+        self.tap_layer = tap_layer
+        self.slot_decay = slot_decay
+        self.codebook_weights = codebook_weights or []
+        self.tap_cache = tap_cache
         self._config = partial(
             PrimeSpeechConfig,
             post_decoder=post_decoder,
@@ -86,27 +106,43 @@ class PrimeSpeech(SpeechModule):
             history_dropout=history_dropout,
             text_noise=text_noise,
         )
-        self._earlier_block_sizes: list[int] = []
+        self._block_size_steps: Counter[int] = Counter()  # the steps that each has been trained for
 
     @property
     def terms(self) -> dict[str, float]:
         return {f"slot_{slot + 1}": self.slot_decay**slot for slot in range(self.network.config.max_block_size)}
+
+    def validation_loss(self, losses: Losses) -> float:
+        """Returns the mean over speech tokens. The objective would jump when a stage adds slots."""
+        return losses.mean_over_targets
+
+    @property
+    def tapped_layer(self) -> int:
+        return self.tap_layer or max(1, round(len(self.backbone.layers) * DEFAULT_TAP_DEPTH))
+
+    def frozen_models(self) -> list[nn.Module]:
+        return [self.backbone.model]
 
     @property
     def frozen_fingerprint(self) -> str:
         return self.backbone.fingerprint
 
     def new_network(self) -> PrimeSpeechNetwork:
-        backbone, codec = self.backbone, self.codec
-        config = self._config(backbone.width, backbone.embedding_width, codec.codebooks, codec.codebook_size)
+        config = self._config(
+            tap_width=self.backbone.width,
+            embedding_width=self.backbone.embedding_width,
+            codebooks=self.codec.codebooks,
+            codebook_size=self.codec.codebook_size,
+        )
         return PrimeSpeechNetwork(config)
 
     def new_layout(self) -> PrimeLayout:
         return PrimeLayout(self.backbone, self.network.config)
 
-    def check_recipe(self, data: DialogueDataModule, stages: dict[str, Stage]) -> None:
-        backbone, slots = self.backbone, self.network.config.max_block_size
-        if self.tap_layer is not None and not 1 <= self.tap_layer <= len(backbone.layers):
+    def check_recipe(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> None:
+        backbone = self.backbone
+        slots = self.network.config.max_block_size
+        if self.tapped_layer > len(backbone.layers):
             raise VoicegraftError(f"model.tap_layer must be from 1 to {len(backbone.layers)}, the backbone's depth.")
         if backbone.has_memory and data.budget.positions > backbone.max_positions:
             raise VoicegraftError(f"data.row_positions must be at most the backbone's {backbone.max_positions}.")
@@ -114,44 +150,39 @@ class PrimeSpeech(SpeechModule):
             raise VoicegraftError(
                 f"model.codebook_weights is longer than the codec's {self.codec.codebooks} codebooks."
             )
+        if not any(self._weight_of_each_codebook()):
+            raise VoicegraftError("model.codebook_weights are all 0, so nothing would be learned.")
         for name, stage in stages.items():
             if not all(1 <= size <= slots for size in stage.block_size_weights):
                 raise VoicegraftError(f"stages.{name}.block_sizes must be from 1 to model.max_block_size, {slots}.")
 
-    def recall(self, card: dict[str, Any]) -> None:
-        self.tap_layer = self.tap_layer or card["tap_layer"]
-        self._earlier_block_sizes = card["block_sizes"]
-
-    def adopt(self, saved: SavedModel, name: str) -> None:
-        self.require_compatible(saved.card, name)
-        self.recall(saved.card)
-        load_matching(self.network, with_voices_by_name(saved, self.network.config.speakers))
-
-    def frozen_models(self) -> list[nn.Module]:
-        return [self.backbone.model]
-
     def stacks(self) -> dict[str, Sequence[nn.Module]]:
         return {"the backbone": self.backbone.layers, "the post-decoder": list(self.network.post_decoder.blocks)}
 
-    def on_fit_start(self) -> None:
-        self.tap_layer = self.tap_layer or max(1, round(len(self.backbone.layers) * 2 / 3))
-        self.layout.cache = self.open_cache(
-            self.tap_cache, self.backbone.spec(), self.backbone.fingerprint, self.tap_layer
-        )
+    def shard_units(self) -> list[nn.Module]:
+        return list(self.network.post_decoder.blocks)
 
-    def score(self, batch: PrimeBatch) -> tuple[Tensor, Tensor, Tensor]:
-        taps, embeddings = self._taps(batch), self.backbone.embed(batch.predicting_ids)
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        backbone = self.backbone
+        self.layout.cache = self.open_cache(self.tap_cache, backbone.spec(), backbone.fingerprint, self.tapped_layer)
+
+    def score(self, batch: PrimeBatch) -> Scores:
+        taps = self._taps(batch)
+        embeddings = self.backbone.embed(batch.predicting_ids)
         scores = self.network(taps, embeddings, batch.steps, batch.span_lengths, batch.steps_by_slot, batch.targets)
-        loss, correct = scores.loss, scores.correct
-        weights = self.codebook_weights + [1.0] * (self.codec.codebooks - len(self.codebook_weights))
-        return loss, loss * torch.tensor(weights).to(loss.device, non_blocking=True)[batch.targets.codebook], correct
+        weights = torch.tensor(self._weight_of_each_codebook()).to(scores.loss.device, non_blocking=True)
+        weighted_loss = scores.loss * weights[batch.targets.codebook]
+        return Scores(loss=scores.loss, weighted_loss=weighted_loss, correct=scores.correct)
+
+    def _weight_of_each_codebook(self) -> list[float]:
+        return [*map(float, self.codebook_weights), *[1.0] * (self.codec.codebooks - len(self.codebook_weights))]
 
     def _taps(self, batch: PrimeBatch) -> Tensor:
-        """[reply tokens, width]. A cached context runs alone, so its tap is the same whichever batch first met it."""
+        """Returns [reply tokens, width]. A context runs alone to be cached, so that no batch leaves its mark on it."""
 
         def run(rows: list[list[Passage]]) -> Tensor:
-            assert self.tap_layer
-            return self.backbone.reply_states(rows, [self.tap_layer])[0]
+            return self.backbone.reply_states(rows, [self.tapped_layer])[0]
 
         paths = [[self.layout.cache_path(context) for context in row] for row in batch.contexts]
         contexts = [list(zip(*pair, strict=True)) for pair in zip(batch.contexts, paths, strict=True)]
@@ -168,19 +199,25 @@ class PrimeSpeech(SpeechModule):
             ]
         )
 
-    def shard_units(self) -> list[nn.Module]:
-        return list(self.network.post_decoder.blocks)
+    def on_step_taken(self, stage: Stage) -> None:
+        weights = stage.block_size_weights
+        self._block_size_steps.update({size: weight / sum(weights.values()) for size, weight in weights.items()})
 
-    def method_card(self) -> dict[str, Any]:
-        schedule = self.data.schedule
-        begun = schedule.stages[: schedule.index_at(self.trainer.global_step - 1) + 1]
-        sizes = [size for stage in reversed(begun) for size in stage.block_size_weights] + self._earlier_block_sizes
-        return {
-            "backbone": self.backbone.spec(),
-            "network": asdict(self.network.config),
-            "tap_layer": self.tap_layer,
-            "block_sizes": list(dict.fromkeys(sizes)),  # the default comes first
-        }
+    def new_card(self) -> PrimeSpeechCard:
+        steps = self._block_size_steps
+        return PrimeSpeechCard(
+            codec=self.codec,
+            backbone=self.backbone.spec(),
+            network=self.network.config,
+            tap_layer=self.tapped_layer,
+            block_sizes=tuple(sorted(steps, key=lambda k: (-steps[k], -k)) or self.stage.block_size_weights),
+            block_size_steps=dict(steps),
+        )
 
-    def speech_model(self, network: PrimeSpeechNetwork) -> PrimeSpeechModel:
-        return PrimeSpeechModel(self.card(), self.backbone, network)
+    def resume_from(self, card: PrimeSpeechCard) -> None:
+        self.tap_layer = self.tap_layer or card.tap_layer
+        # An export of format version 1 lists its block sizes without their steps.
+        self._block_size_steps = Counter(dict.fromkeys(card.block_sizes, 0.0) | card.block_size_steps)  # type: ignore[arg-type]
+
+    def speech_model(self, card: PrimeSpeechCard, network: PrimeSpeechNetwork) -> PrimeSpeechModel:
+        return PrimeSpeechModel(card, self.backbone, network)

@@ -20,6 +20,9 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "DS_ACCELERATOR": "cpu",
     "TOKENIZERS_PARALLELISM": "false",
+    "WANDB_MODE": "offline",
+    "WANDB_BASE_URL": "http://127.0.0.1:9",
+    "WANDB_ERROR_REPORTING": "false",
 }
 
 
@@ -38,6 +41,15 @@ def small_data(tmp_path_factory):
         overlays[recipe] = folder / f"{recipe}.yaml"
         overlays[recipe].write_text(json.dumps({"data": data, "stages": {stage: {"weights": {"long": 0.5}}}}))
     return overlays
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """A folder with small `train` and `val` shards, in which some users speak and some replies are text alone."""
+    folder = tmp_path_factory.mktemp("shards")
+    corpus(folder / "train", 60, 25, varied=True)
+    corpus(folder / "val", 12, varied=True)
+    return folder
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from voicegraft import configs
 from voicegraft.backbones import Backbone, TinyBackbone, WhisperBackbone
 from voicegraft.cli.main import main
 from voicegraft.cli.recipe_parser import parse_job
-from voicegraft.saved_models import checkpoint_path
+from voicegraft.training.checkpoint_files import checkpoint_path
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,7 +28,7 @@ ROOT = Path(__file__).parent.parent
 def trained(tmp_path_factory, small_data):
     run = Run(tmp_path_factory.mktemp("trained") / "run", ["tiny-prime", small_data["tiny-prime"]])
     job = parse_job("fit", run.arguments("--samples.count=1", "--stages.mtp.steps=6")[1:])
-    job.run()
+    job.run.fit(job.run.trainer(callbacks=job.callbacks, **job.trainer_options), job.module, job.data)
     return run, job
 
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from tests.support import command, corpus, refusal, result, tone
-from tests.support.cluster import Run
+from tests.support.cluster import Run, optimizer_state
 from voicegraft.backbones import DrVoiceBackbone, TinyBackbone
 from voicegraft.corpus.dialogue import Clip, Turn
-from voicegraft.generation import ReplyOptions, load_model
-from voicegraft.saved_models import SavedModel, checkpoint_path
+from voicegraft.generation import ReplyOptions, SavedModel, load_model
+from voicegraft.training.checkpoint_files import checkpoint_path
 
 BASE = {f"llm.{name}": weight for name, weight in TinyBackbone(depth=2).model.named_parameters()}
 STILL = ["--stages.refine.lr=0", "--stages.refine.final_lr=0"]
@@ -53,7 +53,7 @@ def test_at_alpha_zero_the_llm_is_its_base_and_the_rest_keeps_stage_one(new_run,
         assert torch.equal(weight[rows:], before[name][rows:])
         if rows:
             assert torch.equal(weight[:rows], BASE[name]) and not torch.equal(before[name][:rows], BASE[name])
-    assert run.checkpoint()["optimizer_states"][0]["step"] == 1
+    assert {int(step) for step in optimizer_state(run.checkpoint(), "step").values()} == {1}
     working = torch.load(run.folder / "working_copy.pt")
     assert torch.equal(working["weight"], BASE["llm.model.layers.0.mlp.up_proj.weight"].to(working["weight"]))
     assert working["frequencies"].dtype == torch.float32
@@ -83,7 +83,7 @@ def test_srh_pretraining_saves_no_frozen_llm_and_chains_by_init_from(new_run, st
     pretrained = weights_at(first, 3)
     assert not any(name.startswith("llm.") for name in pretrained)
     assert not torch.equal(pretrained["speech_head.split.weight"], weights_at(first, 2)["speech_head.split.weight"])
-    assert load_model(first.folder).card["patterns"] == ["T2M"]
+    assert load_model(first.folder).card.patterns == ("T2M",)
 
     second.fit(TINY_HEAD, f"--init_from={first.folder}", *STILL_FROM_THE_START)
     started = weights_at(second, 1)
@@ -160,4 +160,4 @@ def test_speak_with_patterns(trained, tmp_path):
     assert result(*arguments, "--pattern=s2t")["out"] is None and not (tmp_path / "reply.wav").exists()
     assert list(result(*arguments, "--pattern=STC")["parts"]) == ["transcript", "text", "joint"]
     assert (tmp_path / "reply.wav").exists()
-    assert "--k is for PRIME-Speech" in refusal(*arguments, "--k=2")
+    assert "--k does not apply to a drvoice model" in refusal(*arguments, "--k=2")

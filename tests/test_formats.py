@@ -10,7 +10,7 @@ from tests.support import command, refusal
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.generation import ReplyOptions, Sampling, load_model
-from voicegraft.saved_models import newest_checkpoint
+from voicegraft.training.checkpoint_files import newest_checkpoint
 
 FORMATS = Path(__file__).with_name("formats")
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 import torch
 
-from tests.support.cluster import Run, assert_same_state, relative_difference
-from voicegraft.generation import load_model
-from voicegraft.saved_models import SavedModel, checkpoint_path
+from tests.support.cluster import Run, assert_same_state, optimizer_state, relative_difference
+from voicegraft.generation import SavedModel, load_model
+from voicegraft.training.checkpoint_files import checkpoint_path
 
 LAYOUTS = {"one": {}, **{name: {"strategy": name, "ranks": 2} for name in ("ddp", "zero2", "fsdp")}}
 SHORT = ["--trainer.max_steps=20", "--checkpoint_every=4"]
@@ -64,9 +64,10 @@ def test_a_run_continues_on_other_ranks_workers_and_strategies(tmp_path, configs
         run.fit(f"--trainer.max_steps={stop}", f"--data.num_workers={workers}", strategy=strategy, ranks=ranks)
     assert run.ids() == reference.ids()
     assert run.series("loss") == pytest.approx(reference.series("loss"), rel=1e-3)
-    (ours,), (wanted,) = (each.checkpoint()["optimizer_states"] for each in (run, reference))
-    assert ours["step"] == wanted["step"] == 10
-    assert all(relative_difference(ours[moment], wanted[moment]) < 1e-3 for moment in ("exp_avg", "exp_avg_sq"))
+    ours, wanted = run.checkpoint(), reference.checkpoint()
+    assert {int(step) for each in (ours, wanted) for step in optimizer_state(each, "step").values()} == {10}
+    for moment in ("exp_avg", "exp_avg_sq"):
+        assert relative_difference(optimizer_state(ours, moment), optimizer_state(wanted, moment)) < 1e-3
 
 
 def gradient_difference(reference, folder, *options, **layout):

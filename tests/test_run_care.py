@@ -3,20 +3,16 @@
 import os
 import re
 import shlex
-import signal
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.support import corpus, refusal
-from tests.support.cluster import TIMEOUT, Run, free_port
-from voicegraft.saved_models import checkpoint_path, checkpoint_steps
+from tests.support.cluster import TIMEOUT, Run, free_port, launch
+from voicegraft.training.checkpoint_files import checkpoint_path, checkpoint_steps
 
-ROOT = Path(__file__).parent.parent
 TWO_RANKS = {"strategy": "ddp", "ranks": 2}
 
 
@@ -30,19 +26,6 @@ def begun(tmp_path_factory, small_data):
     run = Run(tmp_path_factory.mktemp("begun") / "run", ["tiny-prime", small_data["tiny-prime"]])
     run.fit("--trainer.max_steps=12")
     return run
-
-
-def launch(*commands):
-    """Real launchers, each in a process group that is killed if it overstays."""
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "MASTER_PORT": str(free_port())}
-    options = {"cwd": ROOT, "env": environment, "start_new_session": True, "text": True}
-    jobs = [subprocess.Popen(c, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) for c in commands]
-    try:
-        logs = [job.communicate(timeout=TIMEOUT)[0] for job in jobs]
-    finally:
-        for job in (job for job in jobs if job.poll() is None):
-            os.killpg(job.pid, signal.SIGKILL)
-    assert not any(job.returncode for job in jobs), logs
 
 
 @pytest.mark.parametrize(
@@ -107,9 +90,7 @@ def test_a_non_finite_loss_names_its_sample_and_can_be_skipped(run, begun, strat
     outcome = run.attempt(*options, strategy=strategy, ranks=2)
     assert outcome.codes == [1, 1] and f"Step 4 has a non-finite loss, from the samples ['{culprit}']" in outcome.log
     assert (run.status()["state"], checkpoint_steps(run.folder)) == ("failed", [2])
-    run.fit(
-        *options, *shlex.split(re.search(r"--data.skip_ids '.*?'", outcome.log).group()), strategy=strategy, ranks=2
-    )
+    run.fit(*options, *shlex.split(re.search(r"--data.skip_ids \S+", outcome.log).group()), strategy=strategy, ranks=2)
     assert all(weight.isfinite().all() for weight in run.checkpoint()["state_dict"].values())
 
 

@@ -124,22 +124,22 @@ def test_a_late_resume_reads_only_nearby_blocks_and_leaves_no_file_open(tmp_path
 @pytest.mark.parametrize("count", [1, 5, 70])
 def test_validation_gives_each_sample_once(tmp_path, count):
     data = planned(corpus(tmp_path / "v", count, 9))
-    rows = [row for lane in range(data.lanes) for row in ValidationLane(data.plan, lane).rows(99, 0)[0]]
+    rows = [row for lane in range(data.lanes) for row in ValidationLane(data.mix.plan, lane).rows(99, 0)[0]]
     assert sorted(e.id for row in rows for dialogue in row for e in dialogue) == sorted(f"v{n}" for n in range(count))
 
 
 def test_long_samples_are_dropped_and_counted_and_a_source_of_only_those_is_an_error(tmp_path):
     folder = corpus(tmp_path / "d", 40, frames=(100, 160))
-    steps = list(lane_steps(planned(folder), range(5)))
+    steps = list(lane_steps(planned(folder, max_dropped=1), range(5)))
     assert "row_audio_steps" in next(iter(sum((lane.contents.dropped for lane in steps[0]), Counter())))
     assert all(example.encoding.term_counts[0] < 128 for step in steps for example in examples(step))
-    (failed,) = next(lane_steps(planned(folder, row_audio_steps=50), range(1)))
-    assert "no usable sample" in failed.contents.failures[0] and "row_audio_steps" in failed.contents.failures[0]
+    with pytest.raises(VoicegraftError, match=r"no usable sample.*row_audio_steps"):
+        next(lane_steps(planned(folder, row_audio_steps=50, max_dropped=1), range(1)))
 
 
 def test_a_length_in_passes_resolves_to_about_that_many_samples(tmp_path):
-    data = planned(corpus(tmp_path / "d", 600))
-    drawn = sum(len(examples(step)) for step in lane_steps(data, range(data.steps_for_passes(2, 0))))
+    data = planned(corpus(tmp_path / "d", 600), {"only": Stage(passes=2)})
+    drawn = sum(len(examples(step)) for step in lane_steps(data, range(data.schedule.total_steps)))
     assert drawn == pytest.approx(1200, rel=0.1)
 
 

@@ -5,7 +5,10 @@ voicegraft fit --config tiny-prime --trainer.callbacks+=my_callbacks.SampleCount
 
 from typing import Any
 
-from lightning import Callback
+from lightning import Callback, Trainer
+
+from voicegraft.datamodules import Batch
+from voicegraft.lightning_modules import SpeechModule
 
 
 class SampleCounter(Callback):
@@ -15,15 +18,14 @@ class SampleCounter(Callback):
         self.metric = metric
         self.counts: dict[str, int] = {}
 
-    def on_stage_start(self, trainer: Any, pl_module: Any, name: str, stage: Any) -> None:
-        self.counts[name] = 0
-
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: SpeechModule, outputs: Any, batch: Batch, batch_idx: int
+    ) -> None:
+        stage = pl_module.data.schedule.name_at(batch.stamp.step)
         # Rank 0's state is the one that is saved, so every rank keeps the total.
         own = sum(len(row) for row in batch.sample_ids)
-        current = list(self.counts)[-1]
-        self.counts[current] += sum(trainer.datamodule.ranks.gather(own))
-        pl_module.log(self.metric, float(self.counts[current]), batch_size=1)
+        self.counts[stage] = self.counts.get(stage, 0) + sum(pl_module.data.ranks.gather(own))
+        pl_module.log(self.metric, float(self.counts[stage]), batch_size=1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"counts": self.counts}  # tensors and plain values only

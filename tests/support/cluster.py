@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import os
+import signal
 import socket
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -14,8 +16,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from voicegraft.cli.main import main
-from voicegraft.saved_models import newest_checkpoint
+from voicegraft.training.checkpoint_files import newest_checkpoint
 
+ROOT = Path(__file__).parent.parent.parent
 TIMEOUT = 300  # DeepSpeed's first start compiles an extension
 PROBES = ["--trainer.callbacks+=tests.support.probes.Mishap", "--trainer.callbacks+=tests.support.probes.Recorder"]
 _context = multiprocessing.get_context("forkserver")
@@ -46,6 +49,19 @@ def forked(arguments, log, **environment):
     process.join(TIMEOUT)
     process.kill()
     return process.exitcode
+
+
+def launch(*commands):
+    """Real launchers, each in a process group that is killed if it overstays."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "MASTER_PORT": str(free_port())}
+    options = {"cwd": ROOT, "env": environment, "start_new_session": True, "text": True}
+    jobs = [subprocess.Popen(c, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options) for c in commands]
+    try:
+        logs = [job.communicate(timeout=TIMEOUT)[0] for job in jobs]
+    finally:
+        for job in (job for job in jobs if job.poll() is None):
+            os.killpg(job.pid, signal.SIGKILL)
+    assert not any(job.returncode for job in jobs), logs
 
 
 @dataclass
@@ -127,7 +143,14 @@ class Run:
 
 def assert_same_state(one, other):
     torch.testing.assert_close(one["state_dict"], other["state_dict"], rtol=0, atol=0)
-    torch.testing.assert_close(one["optimizer_states"], other["optimizer_states"], rtol=0, atol=0)
+    assert optimizer_state(one)
+    torch.testing.assert_close(optimizer_state(one), optimizer_state(other), rtol=0, atol=0)
+
+
+def optimizer_state(checkpoint, key=None):
+    """By weight: all of its state, or one entry of it."""
+    (saved,) = checkpoint["optimizer_states"]
+    return {name: state[key] for name, state in saved["state"].items()} if key else saved["state"]
 
 
 def relative_difference(one, other):

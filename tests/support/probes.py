@@ -65,9 +65,9 @@ class Mishap(Callback):
         if self._due(trainer, "kill-saving"):
             save = torch.save
 
-            def die_halfway(value, path):
-                save(value, path)
-                os.truncate(path, os.path.getsize(path) // 2)
+            def die_halfway(value, file):
+                save(value, file)
+                file.truncate(file.tell() // 2)
                 os.kill(os.getpid(), signal.SIGKILL)
 
             torch.save = die_halfway

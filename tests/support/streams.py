@@ -1,11 +1,13 @@
 """The data stream with no model."""
 
+from lightning import seed_everything
+
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.datamodules.batch import RowLayout
 from voicegraft.datamodules.loaders import RankStream, lanes_of
 from voicegraft.datamodules.packing import Encoding, Size
 from voicegraft.training.ranks import Ranks
-from voicegraft.training.schedule import Schedule, Stage
+from voicegraft.training.schedule import Stage
 
 
 class CountingLayout(RowLayout):
@@ -18,18 +20,14 @@ class CountingLayout(RowLayout):
         positions, steps = sum(len(turn.content) for turn in dialogue.turns) // 4, tokens // k + 1
         return Encoding(Size(positions + 8, steps), Size(positions + 4, steps), (tokens,), k)
 
-    def preload(self, row):
-        pass
-
     def collate(self, rows):
         raise NotImplementedError("these tests stop at rows")
 
 
 def planned(train, stages=None, seed=0, **options):
-    stages = stages or {"only": Stage(steps=10**6)}
+    seed_everything(seed, verbose=False)
     data = DialogueDataModule(train, **{"row_positions": 200, "row_audio_steps": 128, "pack_buffer": 4} | options)
-    data.plan_stream(CountingLayout(), stages, seed)
-    data.place(Schedule(tuple(stages), tuple(stages.values()), tuple(s.steps or 1 for s in stages.values())), Ranks())
+    data.plan_stream(CountingLayout(), stages or {"only": Stage(steps=10**6)})
     return data
 
 
@@ -37,7 +35,8 @@ def lane_steps(data, steps, ranks=1, workers=0, cursors=None):
     """For each step, all its lanes, gathered from streams that run apart as ranks would."""
     per_lane = data.rows_per_step // data.lanes
     shares = [lanes_of(Ranks(rank, ranks), data.lanes) for rank in range(ranks)]
-    streams = [RankStream(data.plan, data.schedule, lanes, per_lane, cursors or {}, steps) for lanes in shares]
+    shared = {"plan": data.mix.plan, "schedule": data.schedule, "rows_per_lane": per_lane, "step_range": steps}
+    streams = [RankStream(lanes=lanes, cursors=cursors or {}, **shared) for lanes in shares]
     for parts in zip(*(stream.steps(workers) for stream in streams), strict=True):
         yield [lane for part in parts for lane in part]
 

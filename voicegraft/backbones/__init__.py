@@ -17,8 +17,8 @@ from voicegraft.backbones.speech_encoder import WhisperEncoder
 from voicegraft.backbones.tiny import TinyBackbone, TinyEncoder
 from voicegraft.backbones.voxtral import VoxtralBackbone
 from voicegraft.backbones.whisper import WhisperBackbone
+from voicegraft.generation.saved_model import CARD_NAME
 from voicegraft.pretrained import load_pretrained
-from voicegraft.saved_models import CARD_NAME
 
 __all__ = [
     "AudioLMBackbone",
@@ -52,7 +52,7 @@ _FAMILIES: dict[str, type[CausalLMBackbone | WhisperBackbone]] = {
 
 
 def backbone_for(name: str) -> Backbone:
-    """The adapter for a hub name, a model folder or a DrVoice export."""
+    """Returns the adapter for a hub name, a model folder or a DrVoice export."""
     from transformers import AutoConfig
 
     if Path(name, CARD_NAME).is_file():

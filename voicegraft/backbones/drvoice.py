@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +12,31 @@ from voicegraft.backbones.chat_format import ChatFormat
 from voicegraft.backbones.passage import Grid, Passage
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import VoicegraftError
-from voicegraft.saved_models import SavedModel
+from voicegraft.generation import SavedModel
+
+
+@runtime_checkable
+class Listener(Protocol):
+    """A trained model of ours whose LLM hears speech and answers in writing."""
+
+    @property
+    def chat(self) -> ChatFormat: ...
+
+    def release_listener(self) -> nn.Module:
+        """Returns the LLM with the parts that hear as its submodules, and frees the parts that speak."""
+
+    def listening_prompt(self, user: Turn, system: str | None, opens: bool) -> Passage: ...
+
+    def frames(self, clips: Sequence[Clip]) -> list[Tensor]:
+        """Returns each clip's encoder output, [frames, encoder width]."""
+
+    def embed_speech(self, clips: Sequence[Clip]) -> Tensor:
+        """Returns the LLM's input for the clips, [positions, width]."""
 
 
 class DrVoiceBackbone(CausalLMBackbone):
+    """Adapts the export of a model that is a `Listener`, as DrVoice is."""
+
     def __init__(self, name: str) -> None:
         """
         Args:
@@ -25,46 +45,30 @@ class DrVoiceBackbone(CausalLMBackbone):
         super().__init__(name)
 
     @cached_property
-    def _restored(self) -> tuple[Any, Any]:
-        from voicegraft.methods.drvoice.parts import METHOD, DrVoiceParts
-
-        saved = SavedModel.read(Path(self.name))
-        if saved.card["method"] != METHOD or "S2T" not in saved.card["patterns"]:
+    def _listener(self) -> Listener:
+        model = SavedModel.read(self.name).restore()
+        if not isinstance(model, Listener):
             raise VoicegraftError(f"{self.name} is not a DrVoice model that was trained with the S2T pattern.")
-        parts = DrVoiceParts.from_card(saved.card)
-        network = parts.restore(saved.card, saved.weights)
-        del network.speech_head, network.grouping
-        return parts, network
+        return model
 
     def load(self) -> nn.Module:
-        parts, network = self._restored
-        network.llm.resize_token_embeddings(network.config.text_vocabulary)  # S2T uses no added token
-        # As submodules, these move with the LLM and count in its fingerprint.
-        ear = [network.adapter, network.encoder or parts.encoder.model, network.speaker_embedding]
-        network.llm.add_module("ear", nn.ModuleList(ear))
-        return network.llm
+        return self._listener.release_listener()
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return self._restored[0].llm.chat
+        return self._listener.chat
 
     def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
-        from voicegraft.methods.drvoice.parts import PATTERNS
-
-        parts, network = self._restored
-        return parts.prompt(network.config, PATTERNS["S2T"], user, system, opens)
+        return self._listener.listening_prompt(user, system, opens)
 
     def inputs(self, grid: Grid) -> dict[str, Tensor]:
-        parts, network = self._restored
         embeddings = self.embed(grid.token_ids)
         if grid.clips:
-            heard = network.adapter(parts.hear(network, Passage(clips=grid.clips)))
-            embeddings = grid.with_speech(embeddings, heard)
+            embeddings = grid.with_speech(embeddings, self._listener.embed_speech(grid.clips))
         return {"inputs_embeds": embeddings}
 
     def speech_mean(self, clip: Clip) -> Tensor:
-        parts, network = self._restored
-        return parts.hear(network, Passage(clips=(clip,)))[0].float().mean(dim=0)
+        return self._listener.frames([clip])[0].float().mean(dim=0)
 
     @torch.no_grad()
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:

@@ -10,6 +10,7 @@ from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_format import CATALOGUE_NAME
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.pretrained import without_weights
+from voicegraft.training.schedule import with_inherited_block_sizes
 
 TAKES_A_RECIPE = True
 
@@ -22,7 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     has_splits = not Path(options.shards, CATALOGUE_NAME).exists()
     splits = [str(path.parent) for path in sorted(Path(options.shards).glob(f"*/{CATALOGUE_NAME}")) if has_splits]
-    shards, findings = ShardSet.open(splits or options.shards, retries=1), Findings()
+    shards = ShardSet.open(splits or options.shards, retries=1)
+    findings = Findings()
     with without_weights():
         findings.examine(shards, _admission(options.recipe, shards) if options.recipe else None)
     return {
@@ -39,14 +41,15 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
 
 def _admission(arguments: list[str], shards: ShardSet) -> Callable[[Dialogue], None]:
     from voicegraft.cli.recipe_parser import parse_job
-    from voicegraft.training.planning import build_without_weights
+    from voicegraft.run.planning import build_without_weights
 
     job = parse_job("check", [*arguments, f"--data.train={shards.shards[0].address}", "--data.val=null"])
-    build_without_weights(job, shards.codec)
-    job.data.plan_stream(job.module.layout, job.stages, job.seed)
+    build_without_weights(job.module, shards.codec)
+    job.module.plan_training(job.data, job.stages)
+    plan = job.data.unweighted_plan({}, list(with_inherited_block_sizes(job.stages).values()))
 
     def admit(dialogue: Dialogue) -> None:
         for stage in range(len(job.stages)):
-            job.data.plan.encode(dialogue, stage, pass_number=0)
+            plan.encode(dialogue, stage, pass_number=0)
 
     return admit

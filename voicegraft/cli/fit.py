@@ -4,16 +4,46 @@ import argparse
 from typing import Any
 
 from voicegraft.cli.recipe_parser import parse_job
+from voicegraft.console import say
+from voicegraft.errors import VoicegraftError
+from voicegraft.run.assembly import one_line
 
 TAKES_A_RECIPE = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The recipe's own parser has them all."""
+    """Adds none, since the recipe's own parser has them all."""
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
-    return parse_job("fit", options.recipe, options.default_recipe).run()
+    job = parse_job("fit", options.recipe, options.default_recipe)
+    folder = job.run.folder
+    trainer = job.run.trainer(callbacks=job.callbacks, **job.trainer_options)
+    try:
+        outcome = job.run.fit(trainer, job.module, job.data)
+    except VoicegraftError:
+        raise
+    except Exception as error:
+        if not (path := folder.keep_traceback(error, trainer.global_rank)):
+            raise
+        raise VoicegraftError(f"{one_line(error)} (The traceback is in {path}.)") from error
+    if not trainer.is_global_zero:
+        return {}
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        say(f"The trial of {outcome.step} steps passed. Nothing was saved.")
+        return {}
+    if outcome.state == "finished":
+        say(f"Finished all {outcome.step} steps.")
+    else:
+        say(f"Saved and stopped at step {outcome.step} of {outcome.total_steps}, for {outcome.reason}.")
+    reply = folder.samples / "reply.wav"
+    return {
+        "state": outcome.state,
+        "step": outcome.step,
+        "run": str(folder.path),
+        "reply": str(reply) if reply.exists() else None,
+        "tensorboard": str(folder.tensorboard),
+    }
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -21,6 +21,7 @@ COMMANDS = {
     "synthesize": "Add missing speech with a TTS voice, and write a manifest.",
     "check": "Verify shards and describe them.",
     "plan": "Show a recipe's parameters, memory and data mix, with no weights loaded.",
+    "validate": "Compute a saved model's losses on held-out data.",
     "speak": "Get one spoken reply.",
     "serve": "Talk to a model in a browser.",
     "evaluate": "Score a model on held-out data.",
@@ -54,8 +55,11 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
     except VoicegraftError as error:
         say(f"voicegraft {name}: {error}")
         sys.exit(1)
-    except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError) as error:
-        say(f"voicegraft {name}: {error.filename2 or error.filename}: {error.strerror}.")
+    except OSError as error:
+        if error.strerror is None:  # no failure of the system's, but some library's own use of the class
+            raise
+        file = error.filename2 or error.filename
+        say(f"voicegraft {name}: {f'{file}: ' if file else ''}{error.strerror}.")
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -67,7 +71,8 @@ def _run(name: str, parser: argparse.ArgumentParser, arguments: list[str], defau
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
     if getattr(command, "TAKES_A_RECIPE", False):
         options, recipe = parser.parse_known_args(arguments)
-        options.recipe, options.default_recipe = recipe, default_recipe
+        options.recipe = recipe
+        options.default_recipe = default_recipe
     else:
         options = parser.parse_args(arguments)
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
@@ -79,7 +84,8 @@ def _run(name: str, parser: argparse.ArgumentParser, arguments: list[str], defau
 
 
 def describe_plainly(result: dict[str, Any], indent: str = "") -> str:
-    width, lines = max((len(str(key)) for key in result), default=0), []
+    width = max((len(str(key)) for key in result), default=0)
+    lines = []
     for key, value in result.items():
         if isinstance(value, dict) and value:
             lines += [indent + key, describe_plainly(value, indent + "  ")]

@@ -16,7 +16,6 @@ from voicegraft.corpus.records import BadRow, Record
 from voicegraft.corpus.sharing import MAX_RANKS, Share
 from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.generation import ReplyOptions, Sampling, SpeechModel, load_model
-from voicegraft.methods.drvoice.parts import PATTERNS
 from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
 
 
@@ -156,7 +155,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--k", type=positive_integer, help="speech tokens a step (default: the most trained)")
-    parser.add_argument("--pattern", type=str.upper, choices=list(PATTERNS), help="for DrVoice (default: S2M or T2M)")
+    parser.add_argument("--pattern", type=str.upper, help="for DrVoice, one that it trained on (default: S2M or T2M)")
     parser.add_argument("--speaker", help="one of the recipe's voices (default: the first)")
     parser.add_argument("--temperature", type=float, help="for speech; 0 is greedy (default: the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
@@ -169,7 +168,7 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def reply_options(options: argparse.Namespace, model: SpeechModel) -> ReplyOptions:
-    sampling = Sampling(**model.card["speech_sampling"])
+    sampling = model.card.speech_sampling
     if options.temperature is not None:
         sampling = replace(sampling, temperature=options.temperature)
     settings = ReplyOptions(

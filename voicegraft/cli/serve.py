@@ -9,7 +9,6 @@ from voicegraft.audio import MAX_CLIP_SECONDS
 from voicegraft.cli.options import add_reply_arguments, positive_integer, reply_options, speaking_model, whole_number
 from voicegraft.console import say
 from voicegraft.errors import VoicegraftError, require_range
-from voicegraft.methods.drvoice.parts import PATTERNS
 from voicegraft.serve.conversations import Conversations, Limits
 
 CONNECTIONS_A_CONVERSATION = 8  # a browser opens up to six
@@ -38,7 +37,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         raise VoicegraftError('It needs an extra. Install it with: pip install ".[serve]"') from error
     with _listen(options.host, options.port) as listener:  # before the slow part, which a taken port would waste
         model = speaking_model(options)
-        if (not options.pattern or "joint" in PATTERNS[options.pattern].parts) and model.codec.decoder_problem:
+        if model.conversation(reply_options(options, model)).speaks and model.codec.decoder_problem:
             raise VoicegraftError(f"{model.codec.decoder_problem}.")
         limits = Limits(
             upload_bytes=options.max_upload_mb * 10**6,

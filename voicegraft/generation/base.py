@@ -1,28 +1,29 @@
-"""What a model of either method offers at inference."""
+"""What a model of any method offers at inference."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from voicegraft.audio import Audio, read_audio
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.generation.card import ModelCard
 from voicegraft.generation.chunking import Chunker
 from voicegraft.generation.draft import Draft, SpeechDraft
 from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
-from voicegraft.generation.sampling import Sampling
 from voicegraft.generation.scheduler import Decoding, run_together
 from voicegraft.kernels.prepacked import is_quicker, prepack
 from voicegraft.kernels.stepper import Capture
 from voicegraft.models.speech_output import SpeechOutput, speaker_number
-from voicegraft.speech_codecs import Codec, CodecIdentity
+from voicegraft.speech_codecs import Codec
 
 Prompt = str | Audio | Path | Turn  # typed text, speech, a file of speech, or a turn with both
+METHOD_OPTIONS = ("k", "pattern")  # the fields of `ReplyOptions` that only some methods take
 
 
 def as_turn(prompt: Prompt) -> Turn:
@@ -40,22 +41,36 @@ def as_turn(prompt: Prompt) -> Turn:
 
 
 class Conversation(ABC):
-    """Its text cache lasts as long as it does, and its audio cache for a turn. A refused turn changes neither."""
+    """Holds one dialogue with a model. Its text cache lasts as long as it does, and a refused turn changes nothing."""
+
+    own_options: ClassVar[tuple[str, ...]] = ()  # those of `METHOD_OPTIONS` that the method takes
 
     def __init__(self, model: "SpeechModel", options: ReplyOptions) -> None:
-        voices = model.card["network"]["speakers"]
+        card = model.card
+        for name in METHOD_OPTIONS:
+            if getattr(options, name) is not None and name not in self.own_options:
+                raise VoicegraftError(f"--{name} does not apply to a {card.method} model.")
+        voices = tuple(card.speakers)
         if options.speaker is not None and not speaker_number(voices, options.speaker):
             raise VoicegraftError(f"--speaker {options.speaker}: this model's voices are {list(voices) or 'unnamed'}.")
-        self.model, self.options = model, options
+        self.model = model
+        self.options = options
         self.speaker = options.speaker or next(iter(voices), None)
-        self._voice = speaker_number(voices, self.speaker)
-        speech_sampling = options.speech_sampling or Sampling(**model.card["speech_sampling"])
-        # Apart, so that how the speech is sampled never changes the text.
-        self._choose_text, self._choose_speech = (
-            partial(sampling.choose, generator=torch.Generator().manual_seed(options.seed + number))
-            for number, sampling in enumerate([options.text_sampling, speech_sampling])
-        )
+        self.voice = speaker_number(voices, self.speaker)
+        # Two generators, so that how the speech is sampled never changes the text.
+        self.choose_text = options.text_sampling.chooser(options.seed)
+        self._choose_speech = (options.speech_sampling or card.speech_sampling).chooser(options.seed + 1)
         self._draft: Draft | None = None
+
+    @property
+    def settled_options(self) -> dict[str, Any]:
+        """The method's own options as they are in use, with the model's defaults filled in."""
+        return {name: getattr(self, name) for name in self.own_options}
+
+    @property
+    def speaks(self) -> bool:
+        """Whether the replies may have sound."""
+        return True
 
     def reply(self, prompt: Prompt) -> Reply:
         draft, decoding = self.begin(prompt)
@@ -64,7 +79,7 @@ class Conversation(ABC):
         return draft.reply()
 
     def stream(self, prompt: Prompt) -> Iterator[TextChunk | AudioChunk | Reply]:
-        """Chunks as they are made, then the whole reply. Stop early to interrupt it."""
+        """Yields chunks as they are made, and then the whole reply. Stop early to interrupt it."""
         draft, decoding = self.begin(prompt)
         chunker = Chunker(draft, lambda: self.model.codec, self.model.codec_identity.token_rate)
 
@@ -80,43 +95,53 @@ class Conversation(ABC):
 
     @torch.no_grad()
     def begin(self, prompt: Prompt) -> tuple[Draft, Decoding]:
-        draft, decoding = self._begin(as_turn(prompt))
+        """Starts a turn whose steps the caller runs."""
+        draft, decoding = self.start_reply(as_turn(prompt))
         self._draft = draft
         return draft, decoding
 
     @abstractmethod
-    def _begin(self, user: Turn) -> tuple[Draft, Decoding]:
-        """Takes the turn in, or raises `UnusableSample`. The decoding may be dropped at any of its calls."""
+    def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
+        """Takes the turn in, or raises `UnusableSample`.
 
-    def _new_speech(self, output: SpeechOutput) -> SpeechDraft:
+        Returns the draft of the reply, and a generator that fills it in. That yields a `Call` for each network step,
+        and may be dropped at any of them.
+        """
+
+    def new_speech(self, output: SpeechOutput) -> SpeechDraft:
+        """Returns an empty draft of speech, which samples as the options say."""
         return SpeechDraft(self.model.codec_identity, output, self._choose_speech, self.options.max_seconds)
 
 
 class SpeechModel(ABC):
-    """A trained network with its frozen parts, for one thread at a time. `card` describes it in plain values."""
+    """Runs a trained network with its frozen parts, for one thread at a time."""
 
     network: nn.Module
     given_codec: Codec | None = None  # the user's set-up of the codec, for a decoder that needs one
     capture: Capture | None = None  # records a lone conversation's steps; set it before the first reply
 
-    def __init__(self, card: dict[str, Any]) -> None:
+    def __init__(self, card: ModelCard) -> None:
         self.card = card
-        self.codec_identity = CodecIdentity(**card["codec"])
-
-    @classmethod
-    @abstractmethod
-    def restore(cls, card: dict[str, Any], weights: dict[str, Tensor], device: torch.device) -> Self:
-        """With the trained network still on the CPU."""
+        self.codec_identity = card.codec
 
     @abstractmethod
     def conversation(self, options: ReplyOptions | None = None) -> Conversation: ...
 
-    @abstractmethod
+    def frozen_models(self) -> list[nn.Module]:
+        """Returns the pretrained models that lie outside `network`."""
+        return []
+
+    @property
+    def frozen_fingerprint(self) -> str:
+        """Identifies the pretrained weights that were not saved. It must equal the LightningModule's."""
+        return ""
+
     def text_is_preserved(self, history: list[Turn], reply: Reply) -> bool | None:
-        """Whether a greedy reply is that of the untouched text model; None if the method trains that model."""
+        """Returns whether a greedy reply is that of the untouched text model, or None if the method trains that."""
+        return None
 
     def reply_many(self, turns: Sequence[tuple[Conversation, Prompt]]) -> list[Reply | UnusableSample]:
-        """One turn of each conversation, as a batch. A turn that the model cannot take gets its error instead."""
+        """Answers one turn of each conversation, as a batch. A turn that cannot be taken gets its error instead."""
         if len({conversation for conversation, _ in turns}) < len(turns):
             raise VoicegraftError("A batch can hold only one turn of each conversation.")
         begun: list[tuple[Draft, Decoding] | UnusableSample] = []
@@ -131,6 +156,8 @@ class SpeechModel(ABC):
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Readies the trained network for decoding, and for nothing else."""
+        for model in self.frozen_models():
+            model.to(device)
         for parameter in self.network.parameters():  # not the buffers: rotary frequencies stay in fp32
             parameter.data = parameter.data.to(dtype)
         self.network.to(device)

@@ -12,13 +12,18 @@ from voicegraft.speech_codecs import Codec
 from voicegraft.speech_codecs.base import SoundStream
 
 # Short at first, so that sound starts soon; then longer, since each chunk has a fixed cost.
-FIRST_CHUNK_SECONDS, LONGEST_CHUNK_SECONDS = 0.3, 1.0
+FIRST_CHUNK_SECONDS = 0.3
+LONGEST_CHUNK_SECONDS = 1.0
 
 
 class Chunker:
+    """Hands out the text and sound of a draft that it has not handed out before."""
+
     def __init__(self, draft: Draft, codec: Callable[[], Codec], token_rate: float) -> None:
         """`codec` is called only if there is speech."""
-        self._draft, self._codec, self._token_rate = draft, codec, token_rate
+        self._draft = draft
+        self._codec = codec
+        self._token_rate = token_rate
         self._written: defaultdict[int, tuple[int, str]] = defaultdict(lambda: (0, ""))  # by part: tokens and text
         self._sound: SoundStream | None = None
         self._played = 0  # tokens
@@ -39,12 +44,15 @@ class Chunker:
                 yield TextChunk(text[len(before) :], part.part)
 
     def _audio(self, final: bool) -> Iterator[Audio]:
-        speech, ready = self._draft.speech, self._draft.speech.in_whole_frames
+        speech = self._draft.speech
+        ready = self._draft.speech.in_whole_frames
         wanted = min(max(FIRST_CHUNK_SECONDS, self._played / self._token_rate / 2), LONGEST_CHUNK_SECONDS)
         if ready - self._played >= (1 if final or speech.stop_reason else wanted * self._token_rate):
             self._sound = self._sound or self._codec().open_stream()
-            tokens, self._played = speech.tokens[self._played : ready], ready
+            tokens = speech.tokens[self._played : ready]
+            self._played = ready
             yield from self._sound.push(torch.tensor(tokens))
         if self._sound and (final or speech.stop_reason):
-            sound, self._sound = self._sound, None
+            sound = self._sound
+            self._sound = None
             yield from sound.finish()

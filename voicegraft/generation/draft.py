@@ -12,24 +12,40 @@ from voicegraft.speech_codecs import CodecIdentity
 Choose = Callable[[Tensor], int]
 
 # Far slower than anyone reads aloud: speech that outlasts this has lost its text.
-SLACK_SECONDS, SECONDS_PER_TEXT_TOKEN = 3.0, 1.0
-REPETITION_WINDOW_SECONDS, REPETITION_WINDOW_TOKENS = 4.0, 96
+SLACK_SECONDS = 3.0
+SECONDS_PER_TEXT_TOKEN = 1.0
+REPETITION_WINDOW_SECONDS = 4.0
+REPETITION_WINDOW_TOKENS = 96
 FEWEST_DISTINCT_CODES = 4
 
 
 def _is_a_loop(recent: list[int]) -> bool:
-    """Three or more rounds of the same."""
+    """Returns whether the tokens are three or more rounds of the same."""
     return any(recent[period:] == recent[:-period] for period in range(1, len(recent) // 3 + 1))
 
 
 class TextDraft:
+    """Grows the text of one part of a reply, until the model ends it, or it grows too long or loops."""
+
     def __init__(self, part: str, choose: Choose, end_ids: Set[int], limit: int) -> None:
-        self.part, self._choose, self._end_ids, self._limit = part, choose, end_ids, limit
+        self.part = part
+        self._choose = choose
+        self._end_ids = end_ids
+        self._limit = limit
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None
 
+    @classmethod
+    def given(cls, tokens: list[int]) -> "TextDraft":
+        """Returns the finished text of a spoken reply, for a method that does not write its text."""
+        draft = cls("joint", choose=lambda logits: 0, end_ids=frozenset(), limit=len(tokens))
+        draft.tokens = tokens
+        draft.stop_reason = "end"
+        return draft
+
     def extend(self, logits: Tensor) -> None:
-        token, recent = self._choose(logits), self.tokens[-REPETITION_WINDOW_TOKENS:]
+        token = self._choose(logits)
+        recent = self.tokens[-REPETITION_WINDOW_TOKENS:]
         if token in self._end_ids:
             self.stop_reason = "end"
         elif len(self.tokens) == self._limit:
@@ -41,21 +57,26 @@ class TextDraft:
 
 
 class SpeechDraft:
+    """Grows a reply's speech tokens, until the model ends them, or they outlast the text or loop."""
+
     def __init__(self, codec: CodecIdentity, output: SpeechOutput, choose: Choose, max_seconds: float) -> None:
-        self._codec, self._output, self._choose, self._max_seconds = codec, output, choose, max_seconds
+        self._codec = codec
+        self._output = output
+        self._choose = choose
+        self._max_seconds = max_seconds
         self.tokens: list[int] = []
         self.stop_reason: StopReason | None = None
 
     @property
     def in_whole_frames(self) -> int:
-        """How many of the tokens are."""
+        """The number of tokens that make up whole codec frames, and so can be played."""
         return len(self.tokens) - len(self.tokens) % self._codec.codebooks
 
     def text_ended(self, text_tokens: int) -> None:
         self._max_seconds = min(self._max_seconds, SLACK_SECONDS + SECONDS_PER_TEXT_TOKEN * text_tokens)
 
     def extend(self, logits: Tensor) -> None:
-        """Pick one token from the logits of the codebook that is due. Speech stops only between frames."""
+        """Picks one token from the logits of the codebook that is due. Speech stops only between frames."""
         token = self._output.token_id(self._choose(logits), len(self.tokens))
         if token == self._output.end_id:
             self.stop_reason = "end"
@@ -69,22 +90,30 @@ class SpeechDraft:
             self.stop_reason = "repetition"
 
     def _is_stuck(self) -> bool:
-        """Whether the first codebook has lately been a loop, or the few codes of silence."""
+        """Returns whether the first codebook has lately been a loop, or the few codes of silence."""
         frames = round(REPETITION_WINDOW_SECONDS * self._codec.frame_rate)
         recent = self.tokens[-frames * self._codec.codebooks :: self._codec.codebooks]
         return len(recent) == frames and (_is_a_loop(recent) or len(set(recent)) < FEWEST_DISTINCT_CODES)
 
 
 class Draft:
+    """Holds a reply's texts and speech while they are made. `spell` turns text tokens into a string."""
+
     def __init__(self, speech: SpeechDraft, spell: Callable[[Sequence[int]], str]) -> None:
-        self.speech, self.spell = speech, spell
+        self.speech = speech
+        self.spell = spell
         self.texts: list[TextDraft] = []
 
     def reply(self) -> Reply:
-        last, parts = self.texts[-1], tuple((text.part, self.spell(text.tokens)) for text in self.texts)
+        last = self.texts[-1]
+        parts = tuple((text.part, self.spell(text.tokens)) for text in self.texts)
         reasons = [*(text.stop_reason for text in self.texts), self.speech.stop_reason]
-        stop_reason: StopReason = next((reason for reason in reasons if reason and reason != "end"), "end")
-        tokens = torch.tensor(self.speech.tokens[: self.speech.in_whole_frames], dtype=torch.long)
         return Reply(
-            parts[-1][1], last.tokens, tokens, stop_reason, parts, last.part == "joint", last.stop_reason == "end"
+            text=parts[-1][1],
+            text_ids=last.tokens,
+            speech_tokens=torch.tensor(self.speech.tokens[: self.speech.in_whole_frames], dtype=torch.long),
+            stop_reason=next((reason for reason in reasons if reason and reason != "end"), "end"),
+            parts=parts,
+            spoken=last.part == "joint",
+            text_is_whole=last.stop_reason == "end",
         )

@@ -1,5 +1,6 @@
 """What a caller sets for a reply, and what comes back."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +15,8 @@ StopReason = Literal["end", "text_length", "speech_length", "repetition", "conte
 
 @dataclass(frozen=True)
 class ReplyOptions:
+    """Sets how a conversation's replies are made."""
+
     k: int | None = None  # PRIME-Speech's block size; defaults to the one it trained on most
     pattern: str | None = None  # DrVoice's; defaults to the most direct spoken one that suits the first turn
     speaker: str | None = None  # defaults to the recipe's first voice
@@ -25,14 +28,16 @@ class ReplyOptions:
     max_seconds: float = 150.0
 
     def __post_init__(self) -> None:
-        if not (self.max_text_tokens >= 1 and self.max_seconds > 0):
-            raise VoicegraftError("max_text_tokens and max_seconds must be above 0.")
-        if not abs(self.seed) < 2**63:
+        if not (self.max_text_tokens >= 1 and 0 < self.max_seconds < math.inf):
+            raise VoicegraftError("max_text_tokens and max_seconds must be finite and above 0.")
+        if not abs(self.seed) < 2**63 - 1:
             raise VoicegraftError("The seed must fit 64 bits.")
 
 
 @dataclass(frozen=True)
 class Reply:
+    """Holds a whole reply. `SpeechModel.audio` turns its speech tokens into sound."""
+
     text: str
     text_ids: list[int]  # without the end token
     speech_tokens: Tensor
@@ -44,10 +49,14 @@ class Reply:
 
 @dataclass(frozen=True)
 class TextChunk:
+    """Holds the text that is new since the last chunk."""
+
     text: str
     part: str  # transcript, text or joint
 
 
 @dataclass(frozen=True)
 class AudioChunk:
+    """Holds the sound that follows the last chunk's."""
+
     audio: Audio

@@ -8,6 +8,8 @@ import torch
 
 
 class Call(NamedTuple):
+    """Asks for one network step. The calls of several replies to the same operation run as one batch."""
+
     operation: Callable[..., Iterable[Any]]  # from a tuple for each argument to a result for each caller
     arguments: tuple[Any, ...]
 

@@ -1,1 +1,1 @@
-"""The run folder, the schedule, strategies and checkpoints."""
+"""The machinery under the LightningModules: schedule, ranks, strategies and checkpoint files. It knows no model."""

@@ -1,7 +1,8 @@
 """Agreement among ranks on small Python values."""
 
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -11,18 +12,19 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Talks over a CPU group of its own, so that it never waits for an accelerator's queue."""
+    """The processes of a job. They talk over a CPU group of their own, which never waits for an accelerator's queue."""
 
-    def __init__(self, rank: int = 0, size: int = 1, timeout: timedelta | None = None) -> None:
-        self.rank, self.size, self._timeout = rank, size, timeout
-        self._group: Any = None
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+        self._group: dist.ProcessGroup | None = None
 
-    def connect(self) -> None:
+    def connect(self, timeout: timedelta | None = None) -> None:
         if self.size > 1:
-            self._group = dist.new_group(backend="gloo", timeout=self._timeout)
+            self._group = dist.new_group(backend="gloo", timeout=timeout)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             try:
@@ -32,3 +34,18 @@ class Ranks:
                     f"Rank {self.rank} lost contact with another rank. The same command continues the run."
                 ) from error
         return values
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 alone. Every rank gets its result, or raises its refusal."""
+        outcome: T | VoicegraftError | None = None
+        if self.rank == 0:
+            try:
+                outcome = work()
+            except VoicegraftError as error:
+                if self.size == 1:
+                    raise
+                outcome = VoicegraftError(str(error))
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, VoicegraftError):
+            raise outcome
+        return outcome  # type: ignore[return-value]

@@ -2,45 +2,141 @@
 
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
-from datetime import timedelta
-from typing import Any
+from importlib.util import find_spec
+from typing import Any, Literal
 
-import lightning
 import torch
+from lightning import Trainer
 from lightning.pytorch.plugins import DeepSpeedPrecision
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
-from torch import Tensor
-from torch.optim import Optimizer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
+from torch import Tensor, nn
+from torch.optim import SGD, Adam, Optimizer
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.training.strategies import PortableStrategy
+from voicegraft.internals.deepspeed_private import link_optimizer_state
+from voicegraft.training.strategies import ShardingStrategy
+from voicegraft.training.weight_access import ParameterState, WeightAccess
 
-BUCKET_ELEMENTS = 200_000_000
+
+class Zero2Access(WeightAccess):
+    """ZeRO-2 gives the optimizer one flat fp32 share of each group in place of its weights."""
+
+    @property
+    def _zero(self) -> Any:
+        return self._module.trainer.optimizers[0]
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._zero.optimizer
+
+    def read(self, name: str) -> Tensor:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        master = safe_get_full_fp32_param(self._module.get_parameter(name))
+        return super().read(name) if master is None else master
+
+    def write(self, name: str, value: Tensor) -> None:
+        from deepspeed.utils import safe_set_full_fp32_param
+
+        # Both the master, or the next step undoes the edit, and the working copy that the next forward pass reads.
+        safe_set_full_fp32_param(self._module.get_parameter(name), value)
+        super().write(name, value)
+
+    def gradient_norm(self) -> Tensor:
+        norm = self._zero.scaled_global_norm()
+        return torch.where(norm >= 0, norm, torch.nan)  # DeepSpeed reports a non-finite norm as -1
+
+    def drop_gradients(self, weights: Iterable[nn.Parameter]) -> None:
+        from deepspeed.utils import safe_set_full_grad
+
+        # The update still runs on them, but the schedule gives their groups a rate of 0.
+        for weight in weights:
+            safe_set_full_grad(weight, torch.zeros_like(weight))
+
+    def clip_gradients(self, limit: float, by_value: bool) -> None:
+        """Does nothing, since the engine clips within its step."""
+
+    def reset_optimizer(self, weights: Iterable[nn.Parameter] | None = None) -> None:
+        chosen = set(self._optimized() if weights is None else weights)
+        for group, members in self._groups():
+            if not chosen.isdisjoint(members):
+                for value in self._flat_state(group).values():
+                    value.zero_()
+
+    def _groups(self) -> list[tuple[dict[str, Any], list[nn.Parameter]]]:
+        return list(zip(self.optimizer.param_groups, self._zero.bit16_groups, strict=True))
+
+    def _flat_state(self, group: dict[str, Any]) -> ParameterState:
+        return self.optimizer.state[group["params"][0]]
+
+    def _read_state(self, weight: nn.Parameter, group: dict[str, Any]) -> ParameterState:
+        from deepspeed.utils import safe_get_full_optimizer_state
+
+        return {
+            key: value.clone() if key == "step" else safe_get_full_optimizer_state(weight, key)
+            for key, value in self._flat_state(group).items()
+        }
+
+    def _write_state(self, weight: nn.Parameter, group: dict[str, Any], saved: ParameterState) -> None:
+        from deepspeed.utils import safe_set_full_optimizer_state
+
+        for key in saved.keys() & self._flat_state(group).keys():
+            if key == "step":
+                self._flat_state(group)[key].fill_(float(saved[key]))
+            else:
+                safe_set_full_optimizer_state(weight, saved[key], key)
+
+    def allocate_state(self) -> None:
+        """Makes the state that the optimizer would make at its first step, so that it can be loaded before that."""
+        for group in self.optimizer.param_groups:
+            (share,) = group["params"]
+            state = {key: torch.zeros_like(share) for key in _state_keys(self.optimizer, group)}
+            if isinstance(self.optimizer, Adam):
+                state["step"] = torch.zeros((), device=share.device if group["fused"] else "cpu")
+            self.optimizer.state[share] = state
+        link_optimizer_state(self._zero)
 
 
-class Zero2(PortableStrategy, DeepSpeedStrategy):
-    def __init__(self, device_type: str, parameters: int, timeout: timedelta) -> None:
-        os.environ["DS_ACCELERATOR"] = device_type
-        # On the CPU DeepSpeed compiles an extension with ninja, which lies beside this interpreter.
-        os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
-        try:
-            import deepspeed  # noqa: F401
-        except ImportError as error:
-            raise VoicegraftError('ZeRO-2 needs an extra. Install it with: pip install ".[deepspeed]"') from error
-        bucket = min(parameters + 1024, BUCKET_ELEMENTS) // 8 * 8
-        super().__init__(
-            stage=2,
-            timeout=timeout,
-            logging_batch_size_per_gpu=1,
-            overlap_comm=device_type == "cuda",
-            allgather_bucket_size=bucket,
-            reduce_bucket_size=bucket,
-        )
+def _state_keys(optimizer: Optimizer, group: dict[str, Any]) -> list[str]:
+    """These optimizers treat each element alone, as flat shares need, and start from a state of zeros."""
+    if isinstance(optimizer, Adam):
+        return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
+    if isinstance(optimizer, SGD) and not group["dampening"]:
+        return ["momentum_buffer"] if group["momentum"] else []
+    raise VoicegraftError(
+        f"{type(optimizer).__name__} cannot be used with trainer.strategy zero2, which takes Adam, AdamW and SGD "
+        "without dampening. Use ddp or fsdp."
+    )
+
+
+class Zero2(ShardingStrategy, DeepSpeedStrategy):
+    """Shards gradients and optimizer state. It takes `DeepSpeedStrategy`'s arguments, but for stage and offloading."""
+
+    access_class = Zero2Access
+
+    def __init__(self, device_type: Literal["cpu", "cuda"] | None = None, **kwargs: Any) -> None:
+        """
+        Args:
+            device_type: DeepSpeed must know it before it is imported. Defaults to cuda where there is a GPU.
+        """
+        os.environ["DS_ACCELERATOR"] = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
+        if find_spec("deepspeed") is None:
+            raise VoicegraftError('ZeRO-2 needs an extra. Install it with: pip install ".[deepspeed]"')
+        super().__init__(**kwargs | {"logging_batch_size_per_gpu": 1})
+        settings = (self.config or {}).get("zero_optimization", {})
+        if settings.get("stage") != 2 or settings.get("offload_optimizer") or settings.get("offload_param"):
+            raise VoicegraftError("trainer.strategy Zero2 takes no other stage than 2, and no offloading.")
 
     # Lightning's own versions of the next three refuse the CPU, which DeepSpeed itself supports.
     def setup_environment(self) -> None:
+        if self.root_device.type != os.environ["DS_ACCELERATOR"]:
+            raise VoicegraftError(f"Give Zero2 the Trainer's accelerator, as device_type={self.root_device.type!r}.")
+        # On the CPU DeepSpeed compiles an extension with ninja, which lies beside this interpreter.
+        os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
+        self.precision_plugin = Zero2Precision(self.precision_plugin.precision)  # type: ignore[attr-defined]
         DDPStrategy.setup_environment(self)
 
     def setup_distributed(self) -> None:
@@ -54,41 +150,51 @@ class Zero2(PortableStrategy, DeepSpeedStrategy):
         device = super().root_device
         return device if device.type == "cuda" else torch.device("cpu", self.local_rank)
 
-    @property
-    def adam(self) -> Optimizer:
-        return self.optimizers[0].optimizer  # type: ignore[attr-defined]
-
-    def setup(self, trainer: "lightning.Trainer") -> None:
+    def setup(self, trainer: Trainer) -> None:
+        module: Any = self.lightning_module
+        self._size_buckets(sum(weight.numel() for weight in module.parameters()))
         # DeepSpeed casts the whole module to bf16, rotary frequencies too, and only then copies its fp32 masters.
-        weights = {name: weight.data for name, weight in self.module.named_parameters() if weight.requires_grad}
-        buffers = [(owner, *item) for owner in self.module.modules() for item in owner.named_buffers(recurse=False)]
-        super().setup(trainer)
-        self.optimizers[0]._lazy_init_hp_params_optimizer_state()  # type: ignore[attr-defined]
+        weights = {name: weight.data for name, weight in module.named_parameters() if weight.requires_grad}
+        buffers = [(owner, *item) for owner in module.modules() for item in owner.named_buffers(recurse=False)]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="Since DeepSpeed handles gradient clipping")
+            super().setup(trainer)
+        access = module.strategy
+        access.allocate_state()
         for name, value in weights.items():
-            self.write(name, value)
+            access.write(name, value)
         for owner, name, value in buffers:
             setattr(owner, name, value.to(self.root_device))
 
-    def read(self, name: str, moment: str | None = None) -> Tensor:
-        from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+    def _size_buckets(self, parameters: int) -> None:
+        """DeepSpeed would allocate buckets of gigabytes for a network of any size."""
+        assert self.config
+        settings = self.config["zero_optimization"]
+        settings["overlap_comm"] = settings.get("overlap_comm", True) and self.root_device.type == "cuda"
+        for name in {"allgather_bucket_size", "reduce_bucket_size"} & settings.keys():
+            settings[name] = min(settings[name], parameters + 1024) // 8 * 8
 
-        weight = self.weights[name]
-        if not weight.requires_grad:
-            return super().read(name)
-        return safe_get_full_optimizer_state(weight, moment) if moment else safe_get_full_fp32_param(weight)
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        module: Any = self.lightning_module
+        access = module.strategy
+        weights = access.weights
+        whole = ((name, access.read(name) if name in weights else value) for name, value in module.state_dict().items())
+        # Only rank 0 keeps the tensors, and it takes them off the device one at a time.
+        return {name: value.to("cpu", copy=True) for name, value in whole if self.is_global_zero}
 
-    def write(self, name: str, value: Tensor, moment: str | None = None) -> None:
-        from deepspeed.utils import safe_set_full_fp32_param, safe_set_full_optimizer_state
+    # The rest undoes DeepSpeedStrategy's own checkpoints, which are folders of shares.
+    save_checkpoint = Strategy.save_checkpoint
+    load_checkpoint = Strategy.load_checkpoint
 
-        if moment:
-            safe_set_full_optimizer_state(self.weights[name], value, moment)
-        else:  # both the master, or the next step undoes the edit, and the working copy that the next forward reads
-            safe_set_full_fp32_param(self.weights[name], value)
-            super().write(name, value)
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        Strategy.load_model_state_dict(self, checkpoint, strict)
 
-    def gradient_norm(self) -> Tensor:
-        norm = self.optimizers[0].scaled_global_norm()  # type: ignore[attr-defined]
-        return torch.where(norm >= 0, norm, torch.nan)  # DeepSpeed reports a non-finite norm as -1
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return {}  # the module writes it, by name
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        return False
 
 
 class Zero2Precision(DeepSpeedPrecision):

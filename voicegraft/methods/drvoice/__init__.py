@@ -1,1 +1,8 @@
 """DrVoice: a text LLM is fine-tuned to hear and to speak at 5 Hz."""
+
+from voicegraft.methods.drvoice.card import DrVoiceCard
+from voicegraft.methods.drvoice.decoding import DrVoiceModel
+from voicegraft.methods.drvoice.lora import LoRA
+from voicegraft.methods.drvoice.network import DrVoiceConfig, DrVoiceNetwork
+
+__all__ = ["DrVoiceCard", "DrVoiceConfig", "DrVoiceModel", "DrVoiceNetwork", "LoRA"]

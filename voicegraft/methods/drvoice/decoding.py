@@ -2,42 +2,79 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from voicegraft.backbones import Modality, Passage
-from voicegraft.corpus.dialogue import Turn
+from voicegraft.backbones.chat_format import ChatFormat
+from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
 from voicegraft.generation.base import Conversation, SpeechModel
 from voicegraft.generation.draft import Draft, SpeechDraft, TextDraft
-from voicegraft.generation.reply import Reply, ReplyOptions
+from voicegraft.generation.reply import ReplyOptions
 from voicegraft.generation.scheduler import Call, Decoding
 from voicegraft.kernels.attention import on_device
 from voicegraft.kernels.stepper import Stepper
+from voicegraft.methods.drvoice.lora import fold_adapters
 from voicegraft.methods.drvoice.network import AddedToken, DrVoiceNetwork, LLMInputs
-from voicegraft.methods.drvoice.parts import PATTERNS, DrVoiceParts, Part, Pattern
+from voicegraft.methods.drvoice.parts import DrVoiceParts
+from voicegraft.methods.drvoice.patterns import PATTERNS, Part, Pattern
+
+if TYPE_CHECKING:
+    from voicegraft.methods.drvoice.card import DrVoiceCard
 
 
 class DrVoiceModel(SpeechModel):
+    """Runs the fine-tuned LLM and its speech head. It is also a `Listener`, which `DrVoiceBackbone` can adapt."""
+
+    card: "DrVoiceCard"
     network: DrVoiceNetwork
 
-    def __init__(self, card: dict[str, Any], parts: DrVoiceParts, network: DrVoiceNetwork) -> None:
+    def __init__(self, card: "DrVoiceCard", parts: DrVoiceParts, network: DrVoiceNetwork) -> None:
         super().__init__(card)
-        self.parts, self.network = parts, network
+        self.parts = parts
+        self.network = network
 
-    @classmethod
-    def restore(cls, card: dict[str, Any], weights: dict[str, Tensor], device: torch.device) -> Self:
-        parts = DrVoiceParts.from_card(card)
-        parts.encoder.model.to(device)
-        return cls(card, parts, parts.restore(card, weights))
+    def frozen_models(self) -> list[nn.Module]:
+        return self.parts.frozen_models()
+
+    @property
+    def frozen_fingerprint(self) -> str:
+        return self.parts.fingerprint
+
+    def place(self, device: torch.device, dtype: torch.dtype) -> None:
+        if self.card.lora:
+            fold_adapters(self.network.llm)
+        super().place(device, dtype)
 
     def conversation(self, options: ReplyOptions | None = None) -> "DrVoiceConversation":
         return DrVoiceConversation(self, options or ReplyOptions())
 
-    def text_is_preserved(self, history: list[Turn], reply: Reply) -> None:
-        return None
+    @property
+    def chat(self) -> ChatFormat:
+        return self.parts.llm.chat
+
+    def frames(self, clips: Sequence[Clip]) -> list[Tensor]:
+        return self.parts.hear(self.network, clips)
+
+    def embed_speech(self, clips: Sequence[Clip]) -> Tensor:
+        return self.network.adapter(self.frames(clips))
+
+    def listening_prompt(self, user: Turn, system: str | None, opens: bool) -> Passage:
+        return self.parts.prompt(self.network.config, PATTERNS["S2T"], user, system, opens)
+
+    def release_listener(self) -> nn.Module:
+        if "S2T" not in self.card.patterns:
+            raise VoicegraftError("To be a backbone, a DrVoice model must have been trained with the S2T pattern.")
+        network = self.network
+        del network.speech_head, network.grouping
+        network.llm.resize_token_embeddings(network.config.text_vocabulary)  # S2T uses no added token
+        # As submodules, these move with the LLM and count in its fingerprint.
+        hearing = [network.adapter, network.encoder or self.parts.encoder.model, network.speaker_embedding]
+        network.llm.add_module("hearing", nn.ModuleList(hearing))
+        return network.llm
 
     @cached_property
     def _llm(self) -> Stepper:
@@ -49,13 +86,13 @@ class DrVoiceModel(SpeechModel):
         return Stepper("the speech head", head.step, self.capture if head.refiner else None)
 
     def llm_step(self, caches: Sequence[Any], embeddings: Sequence[Tensor]) -> Iterable[tuple[Tensor, Tensor]]:
-        """Each one's last state and text logits."""
+        """Feeds each conversation its embeddings, and returns its last state and text logits."""
         return zip(*self._llm(caches, list(map(len, embeddings)), torch.cat(list(embeddings))), strict=True)
 
     def head_step(
         self, caches: Sequence[Any], conditions: Sequence[Tensor], spoken: Sequence[list[int]]
     ) -> list[Tensor]:
-        """Each one's logits for its next speech token."""
+        """Returns each conversation's logits for its next speech token."""
         head = self.network.speech_head
         previous = on_device([tokens[-1] if tokens else head.start_id for tokens in spoken], self.device)
         (states,) = self._head(caches, [1] * len(caches), torch.stack(list(conditions)), previous)
@@ -63,24 +100,31 @@ class DrVoiceModel(SpeechModel):
 
 
 class DrVoiceConversation(Conversation):
+    """Answers each turn in one pattern, which the first turn settles unless the options name it."""
+
     model: DrVoiceModel
+    own_options = ("pattern",)
 
     def __init__(self, model: DrVoiceModel, options: ReplyOptions) -> None:
         super().__init__(model, options)
-        self._trained: list[str] = model.card["patterns"]
-        if options.k is not None:
-            raise VoicegraftError("--k is for PRIME-Speech. DrVoice's group size is fixed in training.")
+        self._trained = model.card.patterns
         if options.pattern not in (None, *self._trained):
             raise VoicegraftError(f"--pattern {options.pattern}: this model was trained on {', '.join(self._trained)}.")
         self.pattern = options.pattern  # if left open, the first turn settles it
-        self._network, self._config = model.network, model.network.config
-        self._chat, self._facts = model.parts.llm.chat, model.parts.facts
+        self._network = model.network
+        self._config = model.network.config
+        self._chat = model.parts.llm.chat
+        self._facts = model.parts.facts
         self._cache = model.network.open_cache()
         self._room = self._facts.max_positions
         self._unfed: list[Tensor] = []  # embeddings that the LLM reads at its next step
         self._is_replying = False
 
-    def _begin(self, user: Turn) -> tuple[Draft, Decoding]:
+    @property
+    def speaks(self) -> bool:
+        return any("joint" in PATTERNS[name].parts for name in ([self.pattern] if self.pattern else self._trained))
+
+    def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
         opens = self._draft is None
         name = self._first_pattern(user) if opens else self.pattern
         assert name
@@ -92,8 +136,9 @@ class DrVoiceConversation(Conversation):
         if self._room <= len(passage):
             raise ContextFull(self._facts.max_positions, opens)
         self._queue(passage)
-        self.pattern, self._is_replying = name, True
-        draft = Draft(self._new_speech(self._network.speech_head.output), self._chat.text)
+        self.pattern = name
+        self._is_replying = True
+        draft = Draft(self.new_speech(self._network.speech_head.output), self._chat.text)
         return draft, self._decode(PATTERNS[name], draft)
 
     def _first_pattern(self, user: Turn) -> str:
@@ -110,20 +155,23 @@ class DrVoiceConversation(Conversation):
         for part in pattern.parts:
             if (opening := pattern.opening(part)) is not None:
                 self._queue(Passage.of([self._config.added_id(opening)], Modality.REPLY))
-            draft.texts.append(TextDraft(part, self._choose_text, end_ids, self.options.max_text_tokens))
+            draft.texts.append(TextDraft(part, self.choose_text, end_ids, self.options.max_text_tokens))
             yield from self._write(part, draft.texts[-1], draft.speech)
         self._is_replying = False
 
     def _write(self, part: Part, text: TextDraft, speech: SpeechDraft) -> Decoding:
-        """In the joint part, whichever stream ends first is padded with silence."""
-        config, speaks = self._config, part == "joint"
-        head_cache, step = self._network.speech_head.open_cache(), 0
+        """Decodes one part. In the joint part, whichever stream ends first is padded with silence."""
+        config = self._config
+        speaks = part == "joint"
+        head_cache = self._network.speech_head.open_cache()
+        step = 0
         while not text.stop_reason or (speaks and not speech.stop_reason):
             if self._room <= 0:
                 (speech if text.stop_reason else text).stop_reason = "context"
                 return
             state, logits = yield Call(self.model.llm_step, (self._cache, torch.cat(self._unfed)))
-            self._unfed, token = [], config.added_id(AddedToken.SILENCE)
+            self._unfed = []
+            token = config.added_id(AddedToken.SILENCE)
             if not text.stop_reason:
                 text.extend(logits)
                 token = self._chat.end_id if text.stop_reason else text.tokens[-1]
@@ -138,7 +186,7 @@ class DrVoiceConversation(Conversation):
 
     def _speak(self, state: Tensor, token: int, speech: SpeechDraft, cache: Any) -> Generator[Call, Any, list[int]]:
         first = len(speech.tokens)
-        for condition in self._network.conditions(state[None], self._tensor([token]), self._tensor([self._voice])):
+        for condition in self._network.conditions(state[None], self._tensor([token]), self._tensor([self.voice])):
             speech.extend((yield Call(self.model.head_step, (cache, condition, speech.tokens))))
             if speech.stop_reason:
                 return [*speech.tokens[first:], self._config.end_id][: self._config.group_size]
@@ -153,7 +201,7 @@ class DrVoiceConversation(Conversation):
             self._tensor([0] if groups else []),
             self._tensor(groups).view(-1, size),
         )
-        self._unfed.append(self._network.embed(inputs, self.model.parts.hear(self._network, passage)))
+        self._unfed.append(self._network.embed(inputs, self.model.frames(passage.clips)))
         self._room -= len(passage)
 
     def _tensor(self, values: Sequence[int]) -> Tensor:

@@ -21,7 +21,8 @@ from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
 from voicegraft.kernels.attention import FEWEST_SYMBOLIC_POSITIONS
 from voicegraft.methods.drvoice.network import AddedToken, DrVoiceConfig, LLMInputs, Targets
-from voicegraft.methods.drvoice.parts import PATTERNS, DrVoiceParts, Pattern
+from voicegraft.methods.drvoice.parts import DrVoiceParts
+from voicegraft.methods.drvoice.patterns import PATTERNS, Pattern
 from voicegraft.models.speech_output import SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
 

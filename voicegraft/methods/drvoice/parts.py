@@ -1,10 +1,11 @@
-"""DrVoice's pretrained parts, its seven patterns, and the prompts that select them."""
+"""DrVoice's pretrained parts: how they become a network, hear a clip and lay out a prompt."""
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -12,41 +13,18 @@ from torch import Tensor, nn
 from voicegraft.backbones.causal_lm import CausalLMBackbone
 from voicegraft.backbones.passage import Modality, Passage
 from voicegraft.backbones.speech_encoder import WhisperEncoder
-from voicegraft.corpus.dialogue import Turn
-from voicegraft.errors import UnusableSample, VoicegraftError
-from voicegraft.methods.drvoice.network import AddedToken, DrVoiceConfig, DrVoiceNetwork
+from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.errors import UnusableSample
+from voicegraft.methods.drvoice.lora import LoRA
+from voicegraft.methods.drvoice.network import DrVoiceConfig, DrVoiceNetwork
+from voicegraft.methods.drvoice.patterns import Pattern
 from voicegraft.models.scoped_lm import LMTraits, PretrainedDecoder, has_plain_logits
-from voicegraft.pretrained import require_fingerprint, weights_fingerprint
-
-METHOD = "drvoice"
-Part = Literal["transcript", "text", "joint"]
+from voicegraft.training.saved_weights import mark_pretrained
 
 
-@dataclass(frozen=True)
-class Pattern:
-    hears: bool
-    parts: tuple[Part, ...]
-    instruction: str  # trained models depend on this exact wording
-
-    def opening(self, part: Part) -> AddedToken | None:
-        """A turn of text alone has none, so that it is laid out as the base LLM's own chats are."""
-        return None if self.parts == ("text",) else AddedToken[part.upper()]
-
-
-PATTERNS = {
-    "S2M": Pattern(True, ("joint",), "Listen. Reply aloud."),
-    "S2T": Pattern(True, ("text",), "Listen. Reply in writing."),
-    "T2M": Pattern(False, ("joint",), "Read. Reply aloud."),
-    "T2T": Pattern(False, ("text",), "Read. Reply in writing."),
-    "STC": Pattern(True, ("transcript", "text", "joint"), "Listen. Transcribe, draft, then reply aloud."),
-    "SAC": Pattern(True, ("text", "joint"), "Listen. Draft, then reply aloud."),
-    "SUC": Pattern(True, ("transcript", "joint"), "Listen. Transcribe, then reply aloud."),
-}
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LLMFacts:
-    """What is needed of a pretrained LM once its weights have gone into a network."""
+    """Keeps what is needed of a pretrained LM once its weights have gone into a network."""
 
     fingerprint: str
     vocabulary: int
@@ -56,34 +34,24 @@ class LLMFacts:
 
     @classmethod
     def of(cls, llm: CausalLMBackbone) -> Self:
-        vocabulary = llm.model.get_input_embeddings().weight.shape[0]
-        traits = LMTraits(llm.isolates_packed_dialogues, has_plain_logits(llm.model))
-        return cls(llm.fingerprint, vocabulary, llm.max_positions, llm.configured_end_ids, traits)
+        return cls(
+            fingerprint=llm.fingerprint,
+            vocabulary=llm.model.get_input_embeddings().weight.shape[0],
+            max_positions=llm.max_positions,
+            end_ids=llm.configured_end_ids,
+            traits=LMTraits(takes_scopes=llm.isolates_packed_dialogues, has_plain_logits=has_plain_logits(llm.model)),
+        )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DrVoiceParts:
+    """Holds the pretrained models that a DrVoice network starts from."""
+
     llm: CausalLMBackbone
     encoder: WhisperEncoder
     speech_head_lm: CausalLMBackbone | None
     trains_encoder: bool
-
-    @classmethod
-    def from_card(cls, card: dict[str, Any]) -> Self:
-        head = card["speech_head_lm"] and CausalLMBackbone.from_spec(card["speech_head_lm"])
-        llm, encoder = CausalLMBackbone.from_spec(card["llm"]), WhisperEncoder.from_spec(card["encoder"])
-        parts = cls(llm, encoder, head, card["trains_encoder"])
-        require_fingerprint("the pretrained parts", parts.fingerprint, card["frozen_fingerprint"])
-        return parts
-
-    def card(self) -> dict[str, Any]:
-        return {
-            "llm": self.llm.spec(),
-            "llm_fingerprint": self.facts.fingerprint,
-            "encoder": self.encoder.spec(),
-            "speech_head_lm": self.speech_head_lm and self.speech_head_lm.spec(),
-            "trains_encoder": self.trains_encoder,
-        }
+    lora: LoRA | None = None
 
     @cached_property
     def facts(self) -> LLMFacts:
@@ -98,44 +66,42 @@ class DrVoiceParts:
         parts = (self.facts.fingerprint, self.encoder.fingerprint, self.head_facts and self.head_facts.fingerprint)
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
+    def frozen_models(self) -> list[nn.Module]:
+        return [] if self.trains_encoder else [self.encoder.model]
+
     def new_network(self, config: DrVoiceConfig) -> DrVoiceNetwork:
-        """In fp32, from the pretrained weights."""
-        traits, refiner, encoder = self.facts.traits, None, None
+        """Builds the network in fp32, from the pretrained weights."""
+        traits = self.facts.traits
+        refiner = None
+        encoder = None
         if self.speech_head_lm and self.head_facts:
-            refiner = PretrainedDecoder(
-                self.speech_head_lm.release().get_decoder(), self.head_facts.traits.takes_scopes
-            )
+            decoder = self.speech_head_lm.release().get_decoder()
+            refiner = PretrainedDecoder(decoder, self.head_facts.traits.takes_scopes)
         if self.trains_encoder:
             encoder = self.encoder.load().float().requires_grad_()
             encoder.embed_positions.requires_grad_(False)
             encoder.layerdrop = 0.0  # a skipped layer would leave ranks with unlike gradients
-        return DrVoiceNetwork(config, self.llm.release(), traits, refiner, encoder)
-
-    def reread_llm(self) -> nn.Module:
-        """The base LLM from its source, on the CPU."""
-        base = self.llm.load()
-        require_fingerprint(self.llm.name, weights_fingerprint(base), self.facts.fingerprint)
-        return base
-
-    def restore(self, card: dict[str, Any], weights: dict[str, Tensor]) -> DrVoiceNetwork:
-        network = self.new_network(DrVoiceConfig.from_json(card["network"]))
-        wanted = {name for name, _ in network.named_parameters() if name.partition(".")[0] not in card["left_out"]}
-        if odd := wanted ^ weights.keys():
-            raise VoicegraftError(f"The saved weights do not fit their model card, as at {min(odd)}.")
-        network.load_state_dict(weights, strict=False)  # tied weights have a second name
-        return network.eval()
+        network = DrVoiceNetwork(config, self.llm.release(), traits, refiner, encoder)
+        mark_pretrained(network.llm)
+        if self.lora:
+            self.lora.inject(network.llm)
+        return network
 
     @torch.no_grad()
-    def hear(self, network: DrVoiceNetwork, passage: Passage) -> list[Tensor]:
-        """The frames of a passage's clips, outside training."""
+    def hear(self, network: DrVoiceNetwork, clips: Sequence[Clip]) -> list[Tensor]:
+        """Returns each clip's frames, outside training."""
         if not self.trains_encoder:
-            return [self.encoder.frames(clip) for clip in passage.clips]
+            return [self.encoder.frames(clip) for clip in clips]
         device = network.speaker_embedding.weight.device
-        features = [(self.encoder.features(clip).to(device), self.encoder.frame_count(clip)) for clip in passage.clips]
-        return [network.encode(windows, [count])[0] for windows, count in features]
+        return [
+            network.encode(self.encoder.features(clip).to(device), [self.encoder.frame_count(clip)])[0]
+            for clip in clips
+        ]
 
     def prompt(self, config: DrVoiceConfig, pattern: Pattern, user: Turn, system: str | None, opens: bool) -> Passage:
-        chat, system = self.llm.chat, "\n".join(filter(None, [pattern.instruction, system]))
+        """Returns all that the LLM reads before a reply, with placeholders where the user's speech goes."""
+        chat = self.llm.chat
+        system = "\n".join(filter(None, [pattern.instruction, system]))
         if pattern.hears and user.clip:
             before, after = chat.around_speech(user.content or "", system, opens)
             positions = math.ceil(self.encoder.frame_count(user.clip) / config.frames_per_position)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from voicegraft.backbones import Backbone, CausalLMBackbone, Modality, Passage, TextStream
 from voicegraft.backbones.base import Feeder
@@ -19,30 +19,38 @@ from voicegraft.kernels.attention import AttentionScope, on_device
 from voicegraft.kernels.decode_cache import KeyValues
 from voicegraft.kernels.prepacked import PrepackedCopies, is_quicker
 from voicegraft.kernels.stepper import Stepper
-from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechConfig, PrimeSpeechNetwork, StepInputs
+from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechNetwork, StepInputs
 from voicegraft.models.speech_output import NO_TOKEN
-from voicegraft.pretrained import require_fingerprint
 
-METHOD = "prime-speech"
-StepText = tuple[Tensor, int] | None  # a tap and the token that it was read at; None once the text has ended
+if TYPE_CHECKING:
+    from voicegraft.methods.prime_speech.card import PrimeSpeechCard
+
+
+class StepText(NamedTuple):
+    """What the post-decoder reads of the text at one step. It gets None once the text has ended."""
+
+    tap: Tensor
+    token: int  # at whose position the tap was taken
 
 
 class PrimeSpeechModel(SpeechModel):
+    """Runs the frozen backbone, which writes the text, beside the post-decoder, which speaks it."""
+
+    card: "PrimeSpeechCard"
     network: PrimeSpeechNetwork
 
-    def __init__(self, card: dict[str, Any], backbone: Backbone, network: PrimeSpeechNetwork) -> None:
+    def __init__(self, card: "PrimeSpeechCard", backbone: Backbone, network: PrimeSpeechNetwork) -> None:
         super().__init__(card)
-        self.backbone, self.network, self._copies = backbone, network, PrepackedCopies()
+        self.backbone = backbone
+        self.network = network
+        self._copies = PrepackedCopies()
 
-    @classmethod
-    def restore(cls, card: dict[str, Any], weights: dict[str, Tensor], device: torch.device) -> Self:
-        backbone = Backbone.from_spec(card["backbone"])
-        require_fingerprint("the backbone", backbone.fingerprint, card["frozen_fingerprint"])
-        backbone.model.to(device)
-        with torch.device("meta"):
-            network = PrimeSpeechNetwork(PrimeSpeechConfig.from_json(card["network"]))
-        network.load_state_dict(weights, assign=True)
-        return cls(card, backbone, network.eval())
+    def frozen_models(self) -> list[nn.Module]:
+        return [self.backbone.model]
+
+    @property
+    def frozen_fingerprint(self) -> str:
+        return self.backbone.fingerprint
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         super().place(device, dtype)
@@ -57,20 +65,20 @@ class PrimeSpeechModel(SpeechModel):
         return self.backbone.reference_reply(history, len(reply.text_ids) + reply.text_is_whole) == reply.text_ids
 
     def text_step(self, streams: Sequence[TextStream], passages: Sequence[Passage]) -> Iterable[tuple[Tensor, Tensor]]:
-        """Each one's tap and logits."""
+        """Feeds each stream its passage, and returns its tap and the next text token's logits."""
         with self._copies.in_use():
             return zip(*self._feeder(streams, passages), strict=True)
 
     @cached_property
     def _feeder(self) -> Feeder:
-        return self.backbone.feeder(self.card["tap_layer"], self.capture)
+        return self.backbone.feeder(self.card.tap_layer, self.capture)
 
     @cached_property
     def speech_steps(self) -> dict[int, Callable[..., list[list[Tensor]]]]:
-        """By block size."""
+        """The post-decoder's step, for each block size."""
         return {
             k: partial(self._speech_step, k, Stepper("the post-decoder", partial(self._states, k), self.capture))
-            for k in self.card["block_sizes"]
+            for k in self.card.block_sizes
         }
 
     def _speech_step(
@@ -78,48 +86,52 @@ class PrimeSpeechModel(SpeechModel):
         k: int,
         stepper: Stepper,
         caches: Sequence[KeyValues],
-        texts: Sequence[StepText],
+        texts: Sequence[StepText | None],
         spoken: Sequence[list[int]],
         voices: Sequence[int],
     ) -> list[list[Tensor]]:
-        """Each one's logits for its next block."""
-        config, values = self.network.config, list[int]()
+        """Returns each conversation's logits for the k tokens of its next block."""
+        config = self.network.config
+        values: list[int] = []
         for row, (text, tokens, voice) in enumerate(zip(texts, spoken, voices, strict=True)):
-            previous = (tokens[-k:] + [NO_TOKEN] * config.max_block_size)[: config.max_block_size]
-            values += [text[1] if text else 0, row if text else TEXT_ENDED, k, voice, *previous]
-        numbers = on_device(values, self.device).view(len(caches), -1)
-        embeddings = self.backbone.embed(numbers[:, 0])
-        taps = [text[0].to(embeddings.dtype) if text else embeddings.new_zeros(config.tap_width) for text in texts]
-        (states,) = stepper(caches, [1] * len(caches), torch.stack(taps), embeddings, numbers)
+            previous_block = (tokens[-k:] + [NO_TOKEN] * config.max_block_size)[: config.max_block_size]
+            values += [text.token if text else 0, row if text else TEXT_ENDED, k, voice, *previous_block]
+        # One table, so that a step makes one copy to the device: the text token, then the fields of `StepInputs`.
+        table = on_device(values, self.device).view(len(caches), -1)
+        embeddings = self.backbone.embed(table[:, 0])
+        taps = [text.tap.to(embeddings.dtype) if text else embeddings.new_zeros(config.tap_width) for text in texts]
+        (states,) = stepper(caches, [1] * len(caches), torch.stack(taps), embeddings, table[:, 1:])
         positions = [len(tokens) + slot for tokens in spoken for slot in range(k)]
         logits = self.network.mtp_head.output.logits(states.flatten(0, 1), positions)
         return [logits[first : first + k] for first in range(0, len(logits), k)]
 
-    def _states(
-        self, k: int, scope: AttentionScope, taps: Tensor, embeddings: Tensor, numbers: Tensor
-    ) -> tuple[Tensor]:
-        steps = StepInputs(numbers[:, 1], numbers[:, 4:], numbers[:, 2], numbers[:, 3])
+    def _states(self, k: int, scope: AttentionScope, taps: Tensor, embeddings: Tensor, table: Tensor) -> tuple[Tensor]:
+        text_index, block_size, speaker = table[:, :3].unbind(dim=1)
+        steps = StepInputs(text_index=text_index, block_size=block_size, speaker=speaker, previous_block=table[:, 3:])
         return (self.network.mtp_head.block_states(self.network.states(taps, embeddings, steps, scope), k),)
 
 
 class PrimeConversation(Conversation):
+    """Takes one text token and one block of k speech tokens at each step. The audio cache lasts for a turn."""
+
     model: PrimeSpeechModel
+    own_options = ("k",)
 
     def __init__(self, model: PrimeSpeechModel, options: ReplyOptions) -> None:
         super().__init__(model, options)
-        if options.pattern is not None:
-            raise VoicegraftError("--pattern is for DrVoice, and this is a PRIME-Speech model.")
-        trained = model.card["block_sizes"]
+        trained = model.card.block_sizes
         self.k = trained[0] if options.k is None else options.k
         if self.k not in trained:
             raise VoicegraftError(f"--k {self.k}: this model decodes only at the k it trained on, {sorted(trained)}.")
         self._backbone = model.backbone
-        self._text, self._audio = self._backbone.open_stream(), KeyValues()
+        self._text = self._backbone.open_stream()
+        self._audio = KeyValues()
         self._clips = 0
         self._unfed = Passage()  # what the backbone reads at its next step
 
-    def _begin(self, user: Turn) -> tuple[Draft, Decoding]:
-        backbone, opens = self._backbone, self._draft is None or not self._backbone.has_memory
+    def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
+        backbone = self._backbone
+        opens = self._draft is None or not self._backbone.has_memory
         prompt = backbone.prompt(user, self.options.system, opens, self._clips)
         earlier = [] if opens else [self._unfed, Passage.of(backbone.reply_ids(""), Modality.REPLY)]
         passage = Passage.join([*earlier, prompt])
@@ -129,9 +141,10 @@ class PrimeConversation(Conversation):
             self._text = backbone.open_stream()
         if opens or self.model.network.config.audio_reset:
             self._audio = KeyValues()
-        self._unfed, self._clips = passage, self._clips + len(prompt.clips)
-        draft = Draft(self._new_speech(self.model.network.mtp_head.output), backbone.text)
-        text = TextDraft("joint", self._choose_text, backbone.end_ids, min(self.options.max_text_tokens, room))
+        self._unfed = passage
+        self._clips = self._clips + len(prompt.clips)
+        draft = Draft(self.new_speech(self.model.network.mtp_head.output), backbone.text)
+        text = TextDraft("joint", self.choose_text, backbone.end_ids, min(self.options.max_text_tokens, room))
         draft.texts.append(text)
         return draft, self._decode(text, draft.speech)
 
@@ -142,13 +155,13 @@ class PrimeConversation(Conversation):
             text.extend(logits)
             self._unfed = Passage.of([] if text.stop_reason else text.tokens[-1:], Modality.REPLY)
             if not speech.stop_reason:
-                yield from self._speak(speech, (tap, read))
+                yield from self._speak(speech, StepText(tap, read))
         # The backbone stops here, so its cache is exactly that of a text-only chat.
         speech.text_ended(len(text.tokens))
         while not speech.stop_reason:
             yield from self._speak(speech, None)
 
-    def _speak(self, speech: SpeechDraft, text: StepText) -> Decoding:
-        for logits in (yield Call(self.model.speech_steps[self.k], (self._audio, text, speech.tokens, self._voice))):
+    def _speak(self, speech: SpeechDraft, text: StepText | None) -> Decoding:
+        for logits in (yield Call(self.model.speech_steps[self.k], (self._audio, text, speech.tokens, self.voice))):
             if not speech.stop_reason:
                 speech.extend(logits)

@@ -1,0 +1,8 @@
+"""What we need of DeepSpeed 0.20 that has no public call."""
+
+from typing import Any
+
+
+def link_optimizer_state(zero_optimizer: Any) -> None:
+    """Lets `safe_get_full_optimizer_state` and its setter work before the first step, which would otherwise do this."""
+    zero_optimizer._lazy_init_hp_params_optimizer_state()

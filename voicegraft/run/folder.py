@@ -1,0 +1,146 @@
+"""The folder that holds everything of one run. In it, we replace only what we can tell that we wrote."""
+
+import fcntl
+import hashlib
+import json
+import os
+import platform
+import re
+import socket
+import traceback
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+import yaml
+
+from voicegraft.errors import VoicegraftError
+from voicegraft.files import PARTIAL_SUFFIX, atomic_write, write_json
+from voicegraft.generation.saved_model import CARD_NAME
+from voicegraft.training.checkpoint_files import CHECKPOINT_FOLDER, checkpoint_steps
+
+State = Literal["running", "finished", "stopped", "interrupted", "failed"]
+PACKAGES = ("voicegraft", "torch", "torchaudio", "lightning", "transformers", "webdataset", "deepspeed", "numpy")
+OWN_KEYS = {"status.json": {"state", "step", "reason"}, "versions.json": {"python", "voicegraft"}}
+RECIPE_NAMES = ("recipe.yaml", "recipe.resolved.yaml")  # the second is for when the first is the user's own
+RECIPE_HEADING = "# The latest job's recipe, written by voicegraft. Once edited, it is yours. Checksum: "
+LOCK_TEXT = re.compile(rb"(process \d+ on \S*)?")
+OWN_PARTIAL = re.compile(rf"(step-\d+\.ckpt\.[0-9a-f]+|best\.ckpt){re.escape(PARTIAL_SUFFIX)}")
+
+
+class RunFolder:
+    """Locks a run's folder, and keeps its status, recipe and versions. Only the job that holds the lock writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tensorboard = path / "tensorboard"
+        self.samples = path / "samples"
+        self._lock: int | None = None
+
+    def acquire(self) -> None:
+        """Takes a POSIX lock: the system drops it when its process dies, and loader workers do not inherit it."""
+        self._require_nothing_in_the_way()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            holder = os.read(lock, 200)
+            if not LOCK_TEXT.fullmatch(holder):
+                _refuse(self.path / "lock")
+            _take_lock(lock, self.path, holder.decode(errors="replace"))
+        except BaseException:
+            os.close(lock)
+            raise
+        self._lock = lock
+        with suppress(OSError):  # on a full disk the lock still holds, and only lacks its holder's name
+            os.ftruncate(lock, 0)
+            os.pwrite(lock, f"process {os.getpid()} on {socket.gethostname()}".encode(), 0)
+        for leftover in (self.path / CHECKPOINT_FOLDER).glob(f"*{PARTIAL_SUFFIX}"):
+            if OWN_PARTIAL.fullmatch(leftover.name):
+                leftover.unlink()
+
+    def _require_nothing_in_the_way(self) -> None:
+        if (self.path / CARD_NAME).exists() and not checkpoint_steps(self.path):
+            raise VoicegraftError(f"{self.path} holds an export. Give another --run_dir, and it to --init_from.")
+        for name, keys in OWN_KEYS.items():
+            if (path := self.path / name).exists() and path.stat().st_size and not keys <= _keys_of(path):
+                _refuse(path)
+        self._recipe_path()
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def record_job(self, recipe: dict[str, Any]) -> None:
+        if self._lock is None:
+            return
+        text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode()
+        with atomic_write(self._recipe_path()) as partial:
+            partial.write_bytes(_heading_for(text) + b"\n" + text)
+        versions = {"python": platform.python_version()} | {package: _version(package) for package in PACKAGES}
+        write_json(self.path / "versions.json", versions)
+
+    def _recipe_path(self) -> Path:
+        for path in (self.path / name for name in RECIPE_NAMES):
+            heading, _, text = path.read_bytes().partition(b"\n") if path.exists() else (None, b"", b"")
+            if heading is None or heading == _heading_for(text):
+                return path
+        _refuse(path)
+
+    @property
+    def has_status(self) -> bool:
+        return (self.path / "status.json").exists()
+
+    def set_state(self, state: State, step: int, reason: str = "") -> None:
+        """Writes `status.json`. A scheduler should requeue on `interrupted`."""
+        if self._lock is None:
+            return
+        path = self.path / "status.json"
+        status = {"state": state, "step": step, "reason": reason}
+        try:
+            write_json(path, status)
+        except (VoicegraftError, OSError):  # a full disk has no room for a second file, but has the first one's block
+            with suppress(OSError), path.open("r+", encoding="utf-8") as file:
+                json.dump(status, file, indent=1)
+                file.truncate()
+
+    def keep_traceback(self, error: BaseException, rank: int) -> Path | None:
+        """Adds an unexpected failure's traceback to a file, and returns that if it could be written."""
+        path = self.path / f"failure-rank-{rank}.log"
+        with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+            traceback.print_exception(error, file=file)
+            return path
+        return None
+
+
+def _take_lock(lock: int, folder: Path, holder: str) -> None:
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise VoicegraftError(
+            f"{folder} is in use by {holder or 'another job'}. Wait for it, or give another --run_dir."
+        ) from error
+    except OSError as error:
+        raise VoicegraftError(f"Cannot lock {folder}: {error.strerror}. Use a file system with locks.") from error
+
+
+def _refuse(path: Path) -> NoReturn:
+    raise VoicegraftError(f"{path} was not written by a run, and would be replaced. Move it, or use another --run_dir.")
+
+
+def _keys_of(path: Path) -> set[str]:
+    with suppress(ValueError, AttributeError, IsADirectoryError):
+        return set(json.loads(path.read_bytes()).keys())
+    return set()
+
+
+def _heading_for(recipe: bytes) -> bytes:
+    return (RECIPE_HEADING + hashlib.sha256(recipe).hexdigest()[:16]).encode()
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
