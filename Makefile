@@ -13,6 +13,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # The web page is tested in Chromium: the system's, or else Playwright's own.
 browser: .venv/.installed-dev

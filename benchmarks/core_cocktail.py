@@ -9,44 +9,46 @@ is the share of test dialogues whose S2M text is all the likeliest tokens, given
 import argparse
 import json
 import random
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import torch
 
-from voicegraft.cli.export import merged
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.datamodules.packing import Example, SampleRef
 from voicegraft.generation import SavedModel
+from voicegraft.methods.drvoice import DrVoiceCard
 from voicegraft.methods.drvoice.layout import DrVoiceBatch, DrVoiceLayout
-from voicegraft.methods.drvoice.network import DrVoiceConfig, DrVoiceNetwork
-from voicegraft.methods.drvoice.parts import DrVoiceParts
+from voicegraft.methods.drvoice.network import DrVoiceNetwork
 from voicegraft.training.checkpoint_files import checkpoint_path, newest_checkpoint
 from voicegraft.training.migrations import CHECKPOINT_KEY
 from voicegraft.training.schedule import Stage
 
 
 class Probe:
-    def __init__(self, card: dict, text: str, limit: int) -> None:
-        self.parts, self.config = DrVoiceParts.from_card(card), DrVoiceConfig.from_json(card["network"])
+    def __init__(self, card: DrVoiceCard, text: str, limit: int) -> None:
+        self.parts = card.new_parts()
+        self.config = card.network
         self.paragraphs = [torch.tensor(self.parts.llm.chat.plain_ids(each)) for each in text.strip().split("\n\n")]
         layout = DrVoiceLayout(self.parts, self.config, {"S2M": 1})
         self.batches: list[DrVoiceBatch] = []
-        for dialogue in islice(ShardSet.open(card["test_data"]), limit):
+        for dialogue in islice(ShardSet.open(card.test_data), limit):
             encoding = layout.encode(dialogue, Stage(), random.Random(0))
             self.batches.append(layout.collate([[[Example(dialogue.id, SampleRef("test", 0, 0), 0, 0, encoding)]]]))
         self.frames = cache(self.parts.encoder.frames)
 
     @torch.no_grad()
     def report(self, run: Path, point: str, network: DrVoiceNetwork) -> None:
-        losses, right = [], 0
+        losses = []
+        right = 0
         for ids in self.paragraphs:
             logits = network.llm(ids[None, :-1]).logits[0, :, : self.config.text_vocabulary]
             losses.append(torch.nn.functional.cross_entropy(logits, ids[1:], reduction="none"))
         for batch in self.batches:
-            _, correct = network(batch.inputs, batch.lengths, list(map(self.frames, batch.clips)), batch.targets)
-            right += bool(correct[batch.target_terms == 0].all())
+            scores = network(batch.inputs, batch.lengths, list(map(self.frames, batch.clips)), batch.targets)
+            right += bool(scores.correct[batch.target_terms == 0].all())
         figures = {"text_loss": round(float(torch.cat(losses).mean()), 3), "accuracy": right / len(self.batches)}
         print(json.dumps({"run": str(run), "point": point} | figures), flush=True)
 
@@ -58,11 +60,12 @@ if __name__ == "__main__":
     parser.add_argument("--limit", type=int, default=200, help="test dialogues")
     options = parser.parse_args()
     probe = Probe(SavedModel.read(options.runs[0]).card, options.text.read_text(encoding="utf-8"), options.limit)
-    probe.report(options.runs[0], "before training", probe.parts.new_network(probe.shape).eval())
+    probe.report(options.runs[0], "before training", probe.parts.new_network(probe.config).eval())
     for run in options.runs:
         facts = newest_checkpoint(run)[1][CHECKPOINT_KEY]
         alpha = facts["recipe"]["cocktail"]["alpha"]
         first = SavedModel.read(checkpoint_path(run, next(iter(facts["stage_steps"].values()))))
-        points = {"stage 1": first, f"merge at {alpha}": merged(first, alpha), "stage 2": SavedModel.read(run)}
+        merged = replace(first, weights=first.card.merged_with_base(first.weights, alpha))
+        points = {"stage 1": first, f"merge at {alpha}": merged, "stage 2": SavedModel.read(run)}
         for point, saved in points.items():
-            probe.report(run, f"after {point}", probe.parts.restore(saved.card, saved.weights))
+            probe.report(run, f"after {point}", saved.restore().network)

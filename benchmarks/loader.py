@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ from voicegraft.training.schedule import Stage
 
 CODEC = CodecIdentity("synthetic", "0", codebooks=1, codebook_size=6561, frame_rate=25)
 STAGES = {"next_token": Stage(steps=1), "mtp": Stage(steps=1, block_sizes={4: 0.8, 2: 0.1, 1: 0.1})}
-LANES, STEPS = 8, 40
+LANES = 8
+STEPS = 40
 
 
 def libriheavy_like(count: int) -> Iterator[Dialogue]:
@@ -38,7 +40,8 @@ def libriheavy_like(count: int) -> Iterator[Dialogue]:
     rng = random.Random(0)
     for number in range(count):
         seconds = min(30, max(2, rng.gauss(15, 6)))
-        text, tokens = "x" * round(3 * seconds), torch.randint(CODEC.vocabulary, (round(25 * seconds),))
+        text = "x" * round(3 * seconds)
+        tokens = torch.randint(CODEC.vocabulary, (round(25 * seconds),))
         yield Dialogue(str(number), (Turn("user", text), Turn("assistant", text, tokens=tokens)))
 
 
@@ -54,14 +57,15 @@ def measure(folder: str) -> dict[str, Any]:
 
     def opened() -> DialogueDataModule:
         data = DialogueDataModule(folder, rows_per_step=LANES)
-        data.plan_stream(layout, STAGES, seed=0)
+        data.plan_stream(layout, STAGES)
         return data
 
     # Lanes start 90% of the way through their third pass, and train on from there to a realistic cursor.
-    plan = opened().plan
+    plan = opened().mix.plan
     late = {"next": {"train": [2, plan.sources["train"].dialogues * 9 // (10 * LANES)]}}
     lanes = [Lane(plan, number, Lane(plan, number).cursor() | late) for number in range(LANES)]
-    report, peak = {}, 0.0
+    report = {}
+    peak = 0.0
     for stage, name in enumerate(STAGES):
         contents = StepContents()
         for _ in range(STEPS):
@@ -71,7 +75,9 @@ def measure(folder: str) -> dict[str, Any]:
 
     times = []
     for _ in range(5):
-        started, plan = time.process_time(), opened().plan
+        started = time.process_time()
+        # A resumed run has its sources' surveys from the checkpoint.
+        plan = replace(opened().unweighted_plan(opened().train_shards, plan.stages), draw_weights=plan.draw_weights)
         for lane in lanes:
             Lane(plan, lane.number, lane.cursor()).rows(1, stage=1)
         times.append(time.process_time() - started)

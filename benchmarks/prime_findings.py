@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from voicegraft.corpus.dialogue import Dialogue, Turn
@@ -26,11 +25,13 @@ from voicegraft.evaluation.measures import ratio
 from voicegraft.evaluation.report import with_interval
 from voicegraft.evaluation.statistics import bootstrap
 from voicegraft.generation import SavedModel
+from voicegraft.internals.torch_private import cpu_has_bf16
 from voicegraft.training.checkpoint_files import newest_checkpoint
 
 RECIPE = Path(__file__).with_suffix(".yaml")
 SYSTEM = Turn("system", "Repeat the user's sentence exactly.")
-TURNS, SHUFFLES = 6, 4
+TURNS = 6
+SHUFFLES = 4
 TAP = 25  # of the runs that are scored by turn and by k
 SWEPT_LAYERS = (3, 8, 12, 16, 20, 25, 30)
 SHORT_STAGES = ("--stages.next_token.steps=50", "--stages.mtp.steps=350", "--trainer.val_check_interval=400")
@@ -52,7 +53,8 @@ def dealt(turns: list[Turn], seed: int) -> Iterator[Dialogue]:
 
 def write_data(folder: Path) -> dict[str, dict[str, str]]:
     """Returns the validation sources: one for each dialogue, so that the loss gets an interval."""
-    train, test = replies("train"), replies("test")
+    train = replies("train")
+    test = replies("test")
     held_out = {f"val{number:02d}": [each] for number, each in enumerate(dealt(replies("val") + test, 0))}
     sets = held_out | {
         "train": [dialogue for seed in range(SHUFFLES) for dialogue in dealt(train, seed)],
@@ -88,13 +90,13 @@ def train(work: Path) -> None:
 
 
 def chosen_layer(work: Path) -> int:
-    return SavedModel.read(work / "cka").card["tap_layer"]
+    return SavedModel.read(work / "cka").card.tap_layer
 
 
 def evaluated(work: Path, run: str, data: str, k: int, timed: int = 0) -> dict[str, Any]:
     out = work / "scores" / f"{run}-{data}-k{k}.json"
     if not out.exists():
-        dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+        dtype = "bfloat16" if cpu_has_bf16() else "float32"
         options = [f"--k={k}", f"--timed={timed}", f"--dtype={dtype}", f"--out={out}"]
         voicegraft("evaluate", work / run, f"--data={work / 'data' / data}", *options)
     return json.loads(out.read_bytes())
@@ -110,7 +112,8 @@ def by_turn(details: dict[str, Any]) -> dict[str, str]:
     for sample in details["samples"]:
         if sample["turn"] == 1 or sample["turn"] >= 5:
             counts[sample["reference"]][int(sample["turn"] > 1)] += sample["counts"]["speech_wer"]
-    units, summary = np.reshape(list(counts.values()), (-1, 4)), details["summary"]
+    units = np.reshape(list(counts.values()), (-1, 4))
+    summary = details["summary"]
     return {turn: with_interval(group, "speech_wer") for turn, group in summary["by_turn"].items()} | {
         "5+ less 1": with_bounds(units, lambda sums: sums[2] / sums[3] - sums[0] / sums[1]),
         **{name: with_interval(summary, name) for name in ("codec_floor_wer", "text_accuracy", "text_preserved")},
@@ -124,7 +127,8 @@ def by_layer(work: Path) -> dict[int, dict[str, Any]]:
         events = EventAccumulator(str(work / f"layer-{layer}" / "tensorboard")).Reload()
         tags = sorted(tag for tag in events.Tags()["scalars"] if tag.startswith("val_loss/source_"))
         losses[layer] = np.array([events.Scalars(tag)[-1].value for tag in tags])
-    best, checkpoint = min(losses.values(), key=np.sum), newest_checkpoint(work / "cka")
+    best = min(losses.values(), key=np.sum)
+    checkpoint = newest_checkpoint(work / "cka")
     assert checkpoint
     return {
         layer: {

@@ -16,6 +16,7 @@ import torch
 from speed import decoding, loading, training, workload
 from voicegraft.cli.main import describe_plainly
 from voicegraft.console import say
+from voicegraft.internals.torch_private import cpu_has_bf16
 from voicegraft.kernels import self_check
 from voicegraft.training.allocator import keep_freed_memory
 
@@ -39,11 +40,12 @@ def main() -> None:
 
     if not on_gpu:
         keep_freed_memory()  # as `fit` does. The baselines gain from it too
-    dtype = options.dtype or ("bfloat16" if on_gpu or torch.cpu._is_avx512_bf16_supported() else "float32")
+    dtype = options.dtype or ("bfloat16" if on_gpu or cpu_has_bf16() else "float32")
     sizes = options.sizes or ("papers" if on_gpu else "small")
     device = torch.empty(0, device=options.device).device
     bench = training.Bench(workload.SIZES[sizes], device, getattr(torch, dtype), options.compile, options.rounds)
-    started, report = time.perf_counter(), dict[str, Any]()
+    started = time.perf_counter()
+    report = dict[str, Any]()
     for name in options.only:
         say(f"Timing {name}, {time.perf_counter() - started:.0f} s in.")
         report |= (part := PARTS[name](bench))

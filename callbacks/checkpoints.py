@@ -20,7 +20,7 @@ from voicegraft.files import PARTIAL_SUFFIX
 from voicegraft.lightning_modules import SpeechModule
 from voicegraft.training import media
 from voicegraft.training.checkpoint_files import CHECKPOINT_FOLDER, CHECKPOINT_NAME, checkpoint_path, checkpoint_steps
-from voicegraft.training.trainer_settings import validation_follows
+from voicegraft.training.trainer_settings import callbacks_of, is_trial, validation_follows
 
 BEST_NAME = "best.ckpt"
 Mode = Literal["min", "max"]
@@ -105,12 +105,12 @@ class Checkpoints(StepCallback, Checkpoint):
         self._tidy(trainer, module)
 
     def _require_continuing(self, trainer: Trainer) -> None:
-        if not trainer.global_step and not trainer.fast_dev_run and checkpoint_steps(self.run_dir):  # type: ignore[attr-defined]
+        if not trainer.global_step and not is_trial(trainer) and checkpoint_steps(self.run_dir):
             raise VoicegraftError(f"{self.run_dir} holds the checkpoints of a run. Continue from one, or use another.")
 
     def on_step_end(self, trainer: Trainer, module: SpeechModule, batch: Batch) -> None:
         step = trainer.global_step
-        is_interrupted = any(isinstance(each, StopControl) and each.reason for each in trainer.callbacks)  # type: ignore[attr-defined]
+        is_interrupted = any(control.reason for control in callbacks_of(trainer, StopControl))
         self._is_due = is_interrupted or step % self.every == 0 or step in module.data.schedule.ends
         if not self._is_due and self.minutes:
             self._is_due = module.data.ranks.gather(time.monotonic() - self._saved_at > 60 * self.minutes)[0]
@@ -142,7 +142,7 @@ class Checkpoints(StepCallback, Checkpoint):
 
     def _is_sound(self, trainer: Trainer, module: SpeechModule) -> bool:
         """Returns whether the weights are exactly those that the last whole step left."""
-        if trainer.validating and any(isinstance(each, WeightAveraging) for each in trainer.callbacks):  # type: ignore[attr-defined]
+        if trainer.validating and callbacks_of(trainer, WeightAveraging):
             return False
         return module.weights_are_sound
 
@@ -163,7 +163,7 @@ class Checkpoints(StepCallback, Checkpoint):
         return True
 
     def _save(self, trainer: Trainer, module: SpeechModule) -> None:
-        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if is_trial(trainer):
             return
         self._saved_step = trainer.global_step  # first, so that a save that fails is not tried again on the way out
         media.flush(trainer)  # so that a kill leaves no gap before this step
@@ -172,7 +172,7 @@ class Checkpoints(StepCallback, Checkpoint):
         self._tidy(trainer, module)
 
     def _tidy(self, trainer: Trainer, module: SpeechModule) -> None:
-        if not trainer.is_global_zero or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if not trainer.is_global_zero or is_trial(trainer):
             return
         if self._best and (folder := self.run_dir / CHECKPOINT_FOLDER).is_dir():
             link = folder / (BEST_NAME + PARTIAL_SUFFIX)

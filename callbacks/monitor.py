@@ -13,6 +13,7 @@ from voicegraft.datamodules.batch import StepContents
 from voicegraft.internals.lightning_private import forget_logged
 from voicegraft.lightning_modules import SpeechModule
 from voicegraft.training.media import log_text
+from voicegraft.training.trainer_settings import option
 
 
 class Monitor(StepCallback):
@@ -34,8 +35,8 @@ class Monitor(StepCallback):
             log_text(trainer, "data/damaged", "\n".join(sorted(fresh)))
             self._damage_logged |= fresh
         step = trainer.global_step
-        if trainer.log_every_n_steps and (
-            step % trainer.log_every_n_steps == 0 or step == module.data.schedule.total_steps
+        if option(trainer, "log_every_n_steps") and (
+            step % option(trainer, "log_every_n_steps") == 0 or step == module.data.schedule.total_steps
         ):
             metrics = self._throughput(trainer, module)
             module.log_dict(metrics, batch_size=1)

@@ -11,6 +11,7 @@ from voicegraft.callbacks.base import speech_module
 from voicegraft.console import say
 from voicegraft.datamodules import Batch
 from voicegraft.training.schedule import Stage, StageSource
+from voicegraft.training.trainer_settings import callbacks_of
 
 
 class StageSwitch(Callback, StageSource):
@@ -39,7 +40,7 @@ class StageSwitch(Callback, StageSource):
             say(f"Stage {index + 1} of {len(schedule.names)}, {name}: {schedule.lengths[index]} steps.")
         if stage.reset_optimizer:
             module.strategy.reset_optimizer()
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        for callback in callbacks_of(trainer, Callback):
             if isinstance(callback, EarlyStopping):
                 _restart_patience(callback)
             if hook := getattr(callback, "on_stage_start", None):

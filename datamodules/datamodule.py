@@ -29,6 +29,7 @@ from voicegraft.training import trainer_settings
 from voicegraft.training.ranks import Ranks
 from voicegraft.training.resuming import refuse_changes
 from voicegraft.training.schedule import Schedule, Stage
+from voicegraft.training.trainer_settings import option
 
 MOST_DEFAULT_LANES = 64
 
@@ -303,7 +304,7 @@ class DialogueDataModule(LightningDataModule):
             rows_per_lane=self.rows_per_step // self.lanes,
             cursors=cursors or {},
             step_range=steps,
-            restart_every=int(self.trainer.overfit_batches) if self.trainer else 0,
+            restart_every=int(option(self.trainer, "overfit_batches")) if self.trainer else 0,
         )
         accumulation = self.accumulation(self.ranks.size)
         loader = TrainingLoader(

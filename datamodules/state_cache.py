@@ -68,7 +68,7 @@ class StateCache:
             with atomic_write(Path(path)) as partial:
                 partial.write_bytes(data)
             self._room -= len(data)
-        except (VoicegraftError, OSError) as error:  # a cache only saves time, so a full disk stops nothing
+        except VoicegraftError as error:  # a cache only saves time, so a full disk stops nothing
             self._is_full = True
             say(f"{error} What is not cached is computed on each pass.")
 

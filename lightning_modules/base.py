@@ -36,6 +36,7 @@ from voicegraft.training.optimizers import StageLR, new_optimizer, require_usabl
 from voicegraft.training.resuming import Recipe, require_continuable, require_stage_not_cut
 from voicegraft.training.schedule import Stage, with_inherited_block_sizes
 from voicegraft.training.strategies import FSDP2, ShardingStrategy
+from voicegraft.training.trainer_settings import is_trial
 from voicegraft.training.weight_access import WeightAccess
 
 
@@ -186,7 +187,7 @@ class SpeechModule(SaveableModule):
 
     def open_cache(self, settings: CacheSettings, *producer: Any) -> StateCache | None:
         """Returns a cache for a frozen network's outputs. `producer` is all that decides them besides the input."""
-        if not settings.max_gigabytes or self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if not settings.max_gigabytes or is_trial(self.trainer):
             return None
         trainer = self.trainer
         key = repr((*producer, trainer.precision, self.device.type))

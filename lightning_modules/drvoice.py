@@ -99,6 +99,7 @@ class DrVoice(SpeechModule):
             raise VoicegraftError(f"model.patterns needs weights, not all 0, for some of {', '.join(PATTERNS)}.")
         for name, weight in weights.items():
             require_range(f"model.patterns.{name}", weight)
+        speech_head.validate("model.speech_head")
         require_range("model.group_size", group_size, least=1)
         require_range("model.text_lead", text_lead)
         require_range("model.frames_per_position", frames_per_position, least=1)

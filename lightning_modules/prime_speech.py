@@ -81,6 +81,7 @@ class PrimeSpeech(SpeechModule):
         """
         super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
         require_range("model.tap_layer", tap_layer, least=1)
+        post_decoder.validate("model.post_decoder")
         require_range("model.mtp_hidden", mtp_hidden, least=1)
         require_range("model.max_block_size", max_block_size, least=1)
         require_range("model.slot_decay", slot_decay)
@@ -162,6 +163,10 @@ class PrimeSpeech(SpeechModule):
     def shard_units(self) -> list[nn.Module]:
         return list(self.network.post_decoder.blocks)
 
+    def wrap_stacks(self, compiles: bool) -> None:
+        _ = self.backbone.isolates_packed_dialogues  # probed now, so that the ranks agree on its verdict too
+        super().wrap_stacks(compiles)
+
     def on_fit_start(self) -> None:
         super().on_fit_start()
         backbone = self.backbone
@@ -217,7 +222,7 @@ class PrimeSpeech(SpeechModule):
     def resume_from(self, card: PrimeSpeechCard) -> None:
         self.tap_layer = self.tap_layer or card.tap_layer
         # An export of format version 1 lists its block sizes without their steps.
-        self._block_size_steps = Counter(dict.fromkeys(card.block_sizes, 0.0) | card.block_size_steps)  # type: ignore[arg-type]
+        self._block_size_steps = Counter(dict.fromkeys(card.block_sizes, 0.0) | card.block_size_steps)
 
     def speech_model(self, card: PrimeSpeechCard, network: PrimeSpeechNetwork) -> PrimeSpeechModel:
         return PrimeSpeechModel(card, self.backbone, network)

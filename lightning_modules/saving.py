@@ -24,7 +24,7 @@ from voicegraft.training.checkpoint_files import NETWORK_PREFIX
 from voicegraft.training.optimizers import optimizer_spec, part_of
 from voicegraft.training.saved_weights import SavedWeights
 from voicegraft.training.schedule import Stage
-from voicegraft.training.trainer_settings import global_seed
+from voicegraft.training.trainer_settings import global_seed, option
 
 ROW_SETTINGS = (
     "rows_per_step",
@@ -116,7 +116,7 @@ class SaveableModule(LightningModule, NetworkBuilder):
 
     @property
     def data(self) -> DialogueDataModule:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        data = option(self.trainer, "datamodule")
         if not isinstance(data, DialogueDataModule):
             raise VoicegraftError("Give the Trainer a DialogueDataModule, as `datamodule`.")
         return data

@@ -6,8 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import corpus, tone
-
-MICROPHONE_PITCH = 700
+from tests.support.browser import MICROPHONE_PITCH
 
 # Ranks talk over loopback only, and storage clients find neither real credentials nor a metadata service.
 os.environ |= {

@@ -98,6 +98,15 @@ def test_a_users_stateful_callback_loads_from_the_working_folder_and_survives_a_
     assert [event.step for event in run.events().Scalars("counter/samples")] == list(range(1, 14))
 
 
+def test_the_example_callback_can_be_added_in_the_middle_of_a_stage(tmp_path, small_data, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "callbacks")
+    run = Run(tmp_path / "run", ["tiny-prime", small_data["tiny-prime"]])
+    command(*run.arguments("--trainer.max_steps=1"))
+    command(*run.arguments("--trainer.max_steps=2", "--trainer.callbacks+=my_callbacks.SampleCounter"))
+    counted = run.checkpoint()["callbacks"]["SampleCounter"]["counts"]
+    assert counted == {"next_token": sum(map(len, run.ids()[1].values()))}
+
+
 @pytest.mark.parametrize(("gigabytes", "all_kept"), [(1, True), (4e-6, False)])
 def test_the_tap_cache_runs_the_backbone_once_within_its_cap(tmp_path, monkeypatch, gigabytes, all_kept):
     options = [f"--data.train={corpus(tmp_path / 'd', 6)}", "--data.val=null", "--data.turns_per_dialogue=1"]

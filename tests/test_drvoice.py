@@ -18,7 +18,7 @@ from voicegraft.backbones import CausalLMBackbone
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import ReplyOptions
-from voicegraft.methods.drvoice.parts import PATTERNS
+from voicegraft.methods.drvoice.patterns import PATTERNS
 from voicegraft.training.schedule import Stage
 
 

@@ -8,25 +8,28 @@ import pytest
 from tests.support import refusal
 from voicegraft.backbones import CausalLMBackbone, TinyBackbone, TinyEncoder, WhisperBackbone
 from voicegraft.errors import VoicegraftError
-from voicegraft.methods.drvoice.network import DrVoiceConfig
-from voicegraft.methods.prime_speech.network import PrimeSpeechConfig
+from voicegraft.lightning_modules import DrVoice, PrimeSpeech
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.speech_codecs import CodecIdentity
 
 CODES = {"codebooks": 1, "codebook_size": 16}
-PRIME = partial(PrimeSpeechConfig, tap_width=8, embedding_width=8, post_decoder=TransformerShape(), **CODES)
-DRVOICE = partial(DrVoiceConfig, text_vocabulary=8, encoder_width=8, speech_head=TransformerShape(), **CODES)
+PRIME = partial(PrimeSpeech, TinyBackbone())
+DRVOICE = partial(DrVoice, TinyBackbone(), TinyEncoder())
 IDENTITY = partial(CodecIdentity, name="mine", revision="1", frame_rate=25, **CODES)
+
+
+def post_decoder(**sizes):
+    return PRIME(post_decoder=TransformerShape(**sizes))
 
 
 @pytest.mark.parametrize(
     ("make", "name", "value"),
     [
-        (TransformerShape, "layers", 0),
-        (TransformerShape, "width", 0),
-        (TransformerShape, "head_width", 0),
-        (TransformerShape, "dropout", 2),
-        (TransformerShape, "dropout", nan),
+        (post_decoder, "layers", 0),
+        (post_decoder, "width", 0),
+        (post_decoder, "head_width", 0),
+        (post_decoder, "dropout", 2),
+        (post_decoder, "dropout", nan),
         (PRIME, "mtp_hidden", 0),
         (PRIME, "max_block_size", 0),
         (PRIME, "history_dropout", 2),

@@ -25,7 +25,7 @@ from voicegraft.errors import VoicegraftError
 from voicegraft.generation import ReplyOptions
 from voicegraft.kernels import attention, cpu_attention, cross_entropy, prepacked, self_check
 from voicegraft.kernels.cross_entropy import TokenScores
-from voicegraft.lightning_modules.tally import Tally
+from voicegraft.lightning_modules.losses import LossTable
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -105,11 +105,11 @@ def test_a_step_reads_nothing_back_from_its_device(method, has_varlen, monkeypat
     monkeypatch.setattr(attention, "has_varlen", lambda device: has_varlen)
     for model in (module, *module.frozen_models()):
         model.to(META, torch.bfloat16)
-    batch, tally = batch.to(META), Tally(["s", "source"], module.terms, META)
-    loss, weighted, correct = module.score(batch)
-    weighted.sum().backward()
-    tally.add(batch, loss, weighted, correct)
-    assert tally.over_ranks().objective().is_meta and bool(calls) == has_varlen
+    batch, table = batch.to(META), LossTable(["s", "source"], module.terms).to(META)
+    scores = module.score(batch)
+    scores.weighted_loss.sum().backward()
+    table.update(batch, scores)
+    assert table.take().sums.is_meta and bool(calls) == has_varlen
     assert all(weight.grad is not None for weight in module.parameters() if weight.requires_grad)
 
 

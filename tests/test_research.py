@@ -195,7 +195,8 @@ def test_a_strategy_takes_arguments(tmp_path, shards):
     run = Run(tmp_path / "run", [])
     run.fit(*options, f"--trainer.strategy={json.dumps(strategy)}", ranks=2)
     assert run.checkpoint()["voicegraft"]["recipe"]["trainer"]["strategy"]["init_args"]["gradient_as_bucket_view"]
-    assert "zero2.Zero2" in refusal(*Run(tmp_path / "stock", []).arguments(*options, "--trainer.strategy=FSDPStrategy"))
+    theirs = "--trainer.strategy={class_path: DeepSpeedStrategy}"
+    assert "zero2.Zero2" in refusal(*Run(tmp_path / "stock", []).arguments(*options, theirs))
 
 
 def test_lora_saves_only_what_trains_and_core_cocktail_scales_the_adapter(fit, tmp_path):

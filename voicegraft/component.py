@@ -95,6 +95,14 @@ class Component:
     def from_spec(cls, spec: Spec) -> Self:
         return _construct(resolve_class(spec["class_path"], cls), spec.get("init_args", {}))
 
+    @classmethod
+    def from_saved_spec(cls, spec: Spec) -> Self:
+        """As `from_spec`, for a spec out of shards or a model, which may come from anyone.
+
+        A component leaves out of its `spec` the arguments that name programs to run. Here they are ignored too.
+        """
+        return cls.from_spec(cls.from_spec(spec).spec())
+
 
 def _construct(cls: type[T], arguments: dict[str, Any]) -> T:
     try:
@@ -141,5 +149,5 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
         raise VoicegraftError(f"The argument {name} was a {value[UNSAVED]}, which cannot be saved. Use plain values.")
     for option in (hint, *get_args(hint)):
         if isinstance(option, type) and issubclass(option, Component):
-            return value and option.from_spec(value)
+            return value and option.from_saved_spec(value)
     return TypeAdapter(hint).validate_python(value) if isinstance(value, dict | list) else value

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,15 +17,16 @@ from voicegraft.kernels.stepper import cuda_graph
 from voicegraft.lightning_modules import PrimeSpeech
 from voicegraft.methods.prime_speech.decoding import PrimeSpeechModel
 
-SECONDS, FIRST_TOKENS = 10, 25
-TEXT_TOKENS, SPEECH_TOKENS = workload.TEXT_TOKENS_A_SECOND * SECONDS, round(workload.CODEC.token_rate * SECONDS)
+SECONDS = 10
+FIRST_TOKENS = 25
+TEXT_TOKENS = workload.TEXT_TOKENS_A_SECOND * SECONDS
+SPEECH_TOKENS = round(workload.CODEC.token_rate * SECONDS)
 PROMPT = workload.words(SECONDS, random.Random(0))
 
 
 def _speaking(module: PrimeSpeech) -> PrimeSpeechModel:
-    card = {"codec": asdict(module.codec), "network": asdict(module.network.config), "tap_layer": module.tap_layer}
-    card |= {"block_sizes": [workload.K, 1], "speech_sampling": {}}
-    model = PrimeSpeechModel(card, module.backbone, copy.deepcopy(module.network).eval())
+    card = replace(module.new_card(), block_sizes=(workload.K, 1))
+    model = module.speech_model(card, copy.deepcopy(module.network).eval())
     model.place(module.device, module.network.text_ended.dtype)
     model.capture = cuda_graph if module.device.type == "cuda" else None
     return model

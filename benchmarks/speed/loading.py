@@ -20,10 +20,10 @@ from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.shard_writer import write_shards
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.generation import Audio
-from voicegraft.training.ranks import Ranks
-from voicegraft.training.schedule import Schedule, Stage
+from voicegraft.training.schedule import Stage
 
-DIALOGUES_FOR_EACH_OF_A_STEP, SHARD_SIZE = 40, 120
+DIALOGUES_FOR_EACH_OF_A_STEP = 40
+SHARD_SIZE = 120
 
 
 def _spoken(count: int) -> list[Dialogue]:
@@ -45,13 +45,14 @@ def ratio(bench: Bench) -> dict[str, Any]:
     count = DIALOGUES_FOR_EACH_OF_A_STEP * min(bench.sizes.prime_step.dialogues, 12)
     with tempfile.TemporaryDirectory() as folder:
         write_shards(_spoken(count), Path(folder), workload.CODEC, SHARD_SIZE)
-        data, stage = DialogueDataModule(folder, rows_per_step=1, row_audio_steps=8192), Stage(steps=10**6)
-        data.plan_stream(layout, {"only": stage}, seed=0)
-        data.place(Schedule(("only",), (stage,), (10**6,)), Ranks())
-        batches = iter(data.loader(range(10**6), cursors={}))
+        data = DialogueDataModule(folder, rows_per_step=1, row_audio_steps=8192)
+        data.plan_stream(layout, {"only": Stage(steps=10**6)})
+        batches = iter(data.train_dataloader())
 
         def ours() -> float:
-            started, samples, dialogues = time.perf_counter(), 0, 0
+            started = time.perf_counter()
+            samples = 0
+            dialogues = 0
             while dialogues < count:
                 batch: Any = next(batches)
                 samples += sum(len(clip.audio.samples) for clip in batch.clips)
@@ -59,7 +60,8 @@ def ratio(bench: Bench) -> dict[str, Any]:
             return samples / HEARING_RATE / (time.perf_counter() - started)
 
         def bare() -> float:
-            started, samples = time.perf_counter(), 0
+            started = time.perf_counter()
+            samples = 0
             for sample in webdataset.WebDataset(sorted(map(str, Path(folder).glob("*.tar"))), shardshuffle=False):
                 clips = (value for name, value in sample.items() if name.endswith(".flac"))
                 samples += sum(len(soundfile.read(io.BytesIO(clip), dtype="float32")[0]) for clip in clips)

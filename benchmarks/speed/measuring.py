@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-CPU_PRODUCTS, GPU_PRODUCTS = [(1024, 60), (2048, 10)], [(4096, 400), (8192, 50)]  # sizes, and how often
+CPU_PRODUCTS = [(1024, 60), (2048, 10)]  # sizes, and how often
+GPU_PRODUCTS = [(4096, 400), (8192, 50)]
 
 
 def now(device: torch.device) -> float:

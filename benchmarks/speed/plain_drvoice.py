@@ -16,7 +16,8 @@ from voicegraft.training.schedule import Stage
 
 class PlainDrVoice:
     def __init__(self, module: DrVoice) -> None:
-        self.module, self.network = module, module.network
+        self.module = module
+        self.network = module.network
 
     def parameters(self) -> list[nn.Parameter]:
         return [weight for weight in self.network.parameters() if weight.requires_grad]
@@ -30,7 +31,8 @@ class PlainDrVoice:
 
     def _row(self, dialogue: Dialogue) -> dict[str, Tensor]:
         script = self.module.layout.encode(dialogue, Stage(), random.Random(0)).content
-        length, size = len(script.token_ids), self.network.config.group_size
+        length = len(script.token_ids)
+        size = self.network.config.group_size
 
         def spread(total: int, filler: int, places: Sequence[int], values: Sequence[int]) -> Tensor:
             return torch.full((total,), filler).index_put((torch.tensor(places),), torch.tensor(values))
@@ -53,7 +55,9 @@ class PlainDrVoice:
 
     def loss(self, batch: dict[str, Tensor], counts: Tensor) -> Tensor:
         """This batch's share of a step that has `counts` text and speech targets."""
-        network, head, rows = self.network, self.network.speech_head, len(batch["token_ids"])
+        network = self.network
+        head = self.network.speech_head
+        rows = len(batch["token_ids"])
         text = network.llm.get_input_embeddings()(batch["token_ids"])
         speech = network.grouping(batch["groups"].flatten(0, 1)).view_as(text) * batch["has_group"][..., None]
         output = network.llm(
@@ -65,7 +69,8 @@ class PlainDrVoice:
         logits = output.logits[..., : network.config.text_vocabulary].flatten(0, 1).float()
         text_loss = cross_entropy(logits, batch["text_labels"].flatten(), reduction="sum")
 
-        states, chosen = output.hidden_states[-1].flatten(0, 1), text.roll(-1, dims=1).flatten(0, 1)
+        states = output.hidden_states[-1].flatten(0, 1)
+        chosen = text.roll(-1, dims=1).flatten(0, 1)
         conditions = head.conditions(states, chosen, network.speaker_embedding.weight).unflatten(0, (rows, -1))
         inputs = conditions + head.embedding(batch["previous"])
         # transformers keeps apart the stretches whose positions restart.

@@ -29,7 +29,8 @@ def as_llama(ours: Transformer) -> Any:
     )
     with torch.device("meta"):
         llama = LlamaModel(config)
-    llama.embed_tokens, llama.rotary_emb = None, type(llama.rotary_emb)(config).to(ours.norm.weight.device)
+    llama.embed_tokens = None
+    llama.rotary_emb = type(llama.rotary_emb)(config).to(ours.norm.weight.device)
     names = {
         "attention_norm": ["input_layernorm"],
         "mlp_norm": ["post_attention_layernorm"],
@@ -50,7 +51,9 @@ def as_llama(ours: Transformer) -> Any:
 
 class PlainPrime:
     def __init__(self, module: PrimeSpeech) -> None:
-        self.backbone, self.network, self.tap = module.backbone, module.network, module.tap_layer
+        self.backbone = module.backbone
+        self.network = module.network
+        self.tap = module.tap_layer
         self.post_decoder = as_llama(module.network.post_decoder)
         self.slot_weights = torch.tensor(list(module.terms.values()), device=module.device)
         self.end = module.network.mtp_head.output.end_id
@@ -71,12 +74,16 @@ class PlainPrime:
 
     def _row(self, dialogue: Dialogue) -> dict[str, Tensor]:
         """The post-decoder's sequence has a step for each prompt position, and then one for each block of the reply."""
-        passages, token_ids = self.backbone.read(dialogue.turns), list[int]()
-        source, positions, labels = list[int](), list[int](), list[Tensor]()
+        passages = self.backbone.read(dialogue.turns)
+        token_ids = list[int]()
+        source = list[int]()
+        positions = list[int]()
+        labels = list[Tensor]()
         for prompt, reply, (_, turn) in zip(passages[::2], passages[1::2], dialogue.exchanges, strict=True):
             speech = pad(turn.tokens, (0, 1), value=self.end)
             blocks = pad(speech, (0, -len(speech) % K), value=IGNORED).view(-1, K)
-            start, first = len(token_ids), len(token_ids) + len(prompt) - 1
+            start = len(token_ids)
+            first = len(token_ids) + len(prompt) - 1
             source += [*range(start, first), *(first + s if s < len(reply) else -1 for s in range(len(blocks)))]
             positions += [*range(first - start), *range(len(blocks))]
             labels += [torch.full((first - start, K), IGNORED), blocks]
@@ -87,7 +94,8 @@ class PlainPrime:
         return row | {"previous": previous, "labels": torch.cat(labels)}
 
     def _mix(self, taps: Tensor, embeddings: Tensor, has_text: Tensor, previous: Tensor) -> Tensor:
-        network, present = self.network, (previous != IGNORED)[..., None]
+        network = self.network
+        present = (previous != IGNORED)[..., None]
         taps, embeddings = (
             rms_norm(x.to(network.text_ended.dtype), x.shape[-1:], eps=1e-6) for x in (taps, embeddings)
         )
@@ -108,7 +116,8 @@ class PlainPrime:
                 batch["token_ids"], batch["attention_mask"], output_hidden_states=True, use_cache=False
             ).hidden_states
         index = batch["source"].clamp(min=0)[..., None].expand(-1, -1, hidden[0].shape[2])
-        taps, embeddings = hidden[self.tap].gather(1, index), hidden[0].gather(1, index)
+        taps = hidden[self.tap].gather(1, index)
+        embeddings = hidden[0].gather(1, index)
         inputs = self._mix(taps, embeddings, batch["source"] >= 0, batch["previous"])
         # transformers keeps apart the stretches whose positions restart.
         states = self.post_decoder(inputs_embeds=inputs, position_ids=batch["position_ids"], use_cache=False)[0]
@@ -118,17 +127,22 @@ class PlainPrime:
     @torch.inference_mode()
     def speak(self, prompt: str, text_tokens: int, speech_tokens: int) -> tuple[list[int], list[int]]:
         """Greedy. As in the paper's one loop, the backbone takes a step for every block."""
-        model, device = self.backbone.model, self.slot_weights.device
-        text_cache, audio_cache = DynamicCache(config=model.config), DynamicCache(config=self.post_decoder.config)
+        model = self.backbone.model
+        device = self.slot_weights.device
+        text_cache = DynamicCache(config=model.config)
+        audio_cache = DynamicCache(config=self.post_decoder.config)
         token_ids = torch.tensor([self.backbone.prompt(Turn("user", prompt), None, True).token_ids], device=device)
         block = torch.full((1, 1, K), IGNORED, device=device)
-        text, speech = list[int](), list[int]()
+        text = list[int]()
+        speech = list[int]()
         while len(speech) < speech_tokens:
             output = model(token_ids, past_key_values=text_cache, use_cache=True, output_hidden_states=True)
-            taps, embeddings = output.hidden_states[self.tap][:, -1:], output.hidden_states[0][:, -1:]
+            taps = output.hidden_states[self.tap][:, -1:]
+            embeddings = output.hidden_states[0][:, -1:]
             inputs = self._mix(taps, embeddings, torch.tensor([[len(text) <= text_tokens]], device=device), block)
             states = self.post_decoder(inputs_embeds=inputs, past_key_values=audio_cache, use_cache=True)[0]
-            token_ids, block = output.logits[:, -1:].argmax(dim=2), self._logits(states).argmax(dim=3)
+            token_ids = output.logits[:, -1:].argmax(dim=2)
+            block = self._logits(states).argmax(dim=3)
             text.append(int(token_ids))
             speech += block.flatten().tolist()
         return text[:text_tokens], speech[:speech_tokens]

@@ -21,7 +21,8 @@ from voicegraft.datamodules.state_cache import CacheSettings, StateCache
 from voicegraft.lightning_modules import PrimeSpeech, SpeechModule
 from voicegraft.training.schedule import Stage
 
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 1e-3, 0.02  # relative, and wide enough for bf16
+LOSS_TOLERANCE = 1e-3  # relative, and wide enough for bf16
+GRADIENT_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ class Step:
 def packed(module: SpeechModule, dialogues: Sequence[Dialogue], positions: int) -> list[Row]:
     stage = Stage(block_sizes={workload.K: 1})
     encodings = [module.layout.encode(dialogue, stage, random.Random(0)) for dialogue in dialogues]
-    held, rows = [Example("", SampleRef("", 0, 0), 0, 0, encoding) for encoding in encodings], []
+    held = [Example("", SampleRef("", 0, 0), 0, 0, encoding) for encoding in encodings]
+    rows = []
     while held:
         rows.append(pack_row(held, lambda: None, Size(positions, 4 * positions), turns_per_dialogue=1))
         assert rows[-1], "a dialogue is longer than a row"
@@ -109,7 +111,8 @@ def _best_plain_step(
         return Step(bench, plain.parameters(), batches, partial(plain.loss, counts=counts.to(bench.device)))
 
     steps = {size: in_batches_of(size) for size in bench.sizes.baseline_batches}
-    found, wanted = ours.figures(), next(iter(steps.values())).figures()
+    found = ours.figures()
+    wanted = next(iter(steps.values())).figures()
     say(f"Loss and gradient norm: ours {found}, plain {wanted}.")
     for one, other, tolerance in zip(found, wanted, (LOSS_TOLERANCE, GRADIENT_TOLERANCE), strict=True):
         if not abs(one - other) <= tolerance * other:
@@ -128,8 +131,10 @@ def _best_plain_step(
 def _compare(
     bench: Bench, name: str, module: SpeechModule, plain: Any, shape: workload.StepShape, **others: Callable[[], float]
 ) -> tuple[dict[str, Any], dict[str, float]]:
-    dialogues, positions = workload.dialogues(shape.dialogues), shape.row_positions
-    rows, speech = packed(module, dialogues, positions), sum(each.audio_seconds(25) for each in dialogues)
+    dialogues = workload.dialogues(shape.dialogues)
+    positions = shape.row_positions
+    rows = packed(module, dialogues, positions)
+    speech = sum(each.audio_seconds(25) for each in dialogues)
     ours = our_step(bench, module, rows)
     size, baseline = _best_plain_step(bench, plain, dialogues, ours, target_counts(rows))
     times = measuring.alternate({"ours": ours.seconds, "baseline": baseline.seconds, **others}, bench.rounds)
@@ -148,7 +153,8 @@ def useful_operations(module: PrimeSpeech, step: Step) -> float:
     def size(*parts: nn.Module) -> int:
         return sum(weight.numel() for part in parts for weight in part.parameters() if weight.ndim > 1)
 
-    network, total = module.network, 0.0
+    network = module.network
+    total = 0.0
     for batch in step.batches:
         positions = sum(len(context.passage) for row in batch.contexts for context in row)
         total += 2 * size(*module.backbone.layers[: module.tap_layer]) * positions
@@ -159,7 +165,8 @@ def useful_operations(module: PrimeSpeech, step: Step) -> float:
 
 
 def prime(bench: Bench) -> dict[str, Any]:
-    shape, module = bench.sizes.prime_step, workload.prime_speech(bench.sizes, bench.device, bench.dtype)
+    shape = bench.sizes.prime_step
+    module = workload.prime_speech(bench.sizes, bench.device, bench.dtype)
     module.wrap_stacks(bench.compiles)
     step = our_step(bench, module, packed(module, workload.dialogues(shape.dialogues), shape.row_positions))
     with tempfile.TemporaryDirectory() as folder:
@@ -167,7 +174,8 @@ def prime(bench: Bench) -> dict[str, Any]:
 
         def with_cached_taps() -> float:
             module.layout.cache = cache
-            taken, module.layout.cache = step.seconds(), None
+            taken = step.seconds()
+            module.layout.cache = None
             return taken
 
         with_cached_taps()
@@ -194,7 +202,8 @@ def _cost_by_row_length(bench: Bench, module: PrimeSpeech) -> dict[int, float]:
 
 
 def drvoice(bench: Bench) -> dict[str, Any]:
-    sizes, shape = bench.sizes, bench.sizes.drvoice_step
+    sizes = bench.sizes
+    shape = bench.sizes.drvoice_step
     grouped, ungrouped = (workload.drvoice(sizes, bench.device, group_size) for group_size in (5, 1))
     grouped.wrap_stacks(bench.compiles)
     ungrouped.wrap_stacks(bench.compiles)

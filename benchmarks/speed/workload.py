@@ -15,7 +15,9 @@ from voicegraft.models.transformer import TransformerShape
 from voicegraft.speech_codecs import CodecIdentity
 
 CODEC = CodecIdentity("synthetic", "0", codebooks=1, codebook_size=6561, frame_rate=25)
-TEXT_TOKENS_A_SECOND, TURNS, K = 3, 3, 4
+TEXT_TOKENS_A_SECOND = 3
+TURNS = 3
+K = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Sizes:
     row_lengths: tuple[int, ...] = (1024, 2048, 4096, 8192)
 
 
-SMOL, TINY = LMShape(30, 576, 1536, 9, 3, 49152), LMShape(3, 64, 64, 2, 1, 3000)
+SMOL = LMShape(30, 576, 1536, 9, 3, 49152)
+TINY = LMShape(3, 64, 64, 2, 1, 3000)
 SIZES = {
     # In the papers the post-decoder has 10 layers at the backbone's width, the MTP head half that width, and the
     # speech head 5.5% of the weights of the LLM's layers.
@@ -90,7 +93,9 @@ class RandomLM(TinyBackbone):
 
     def __init__(self, shape: LMShape, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self._shape, self._device, self._dtype = shape, device, dtype
+        self._shape = shape
+        self._device = device
+        self._dtype = dtype
 
     def load(self) -> nn.Module:
         from transformers import AutoModelForCausalLM, LlamaConfig
@@ -119,7 +124,8 @@ def _ready(module: Any, device: torch.device) -> Any:
 
 def prime_speech(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> PrimeSpeech:
     torch.manual_seed(0)
-    backbone, tap = RandomLM(sizes.backbone, device, dtype), round(sizes.backbone.layers * 2 / 3)
+    backbone = RandomLM(sizes.backbone, device, dtype)
+    tap = round(sizes.backbone.layers * 2 / 3)
     with device:  # a CPU would take a minute to draw 2B weights
         module = _ready(PrimeSpeech(backbone, None, tap, sizes.post_decoder, sizes.mtp_hidden), device)
     for weight in module.network.parameters():
@@ -130,7 +136,8 @@ def prime_speech(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Prim
 
 def drvoice(sizes: Sizes, device: torch.device, group_size: int = 5, pattern: str = "T2M") -> DrVoice:
     torch.manual_seed(0)
-    llm, head = RandomLM(sizes.llm, device), RandomLM(sizes.speech_head, device)
+    llm = RandomLM(sizes.llm, device)
+    head = RandomLM(sizes.speech_head, device)
     options: dict[str, Any] = {"speech_head_lm": head, "speech_embedding_width": sizes.speech_head.width}
     return _ready(DrVoice(llm, TinyEncoder(), None, {pattern: 1}, group_size, **options), device)
 

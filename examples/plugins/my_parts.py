@@ -24,7 +24,9 @@ class TerseSmolLM(CausalLMBackbone):
 class LoudnessCodec(Codec):
     """Keeps only how loud each 40 ms is, and plays that back as a hum."""
 
-    RATE, FRAME, LEVELS = 16_000, 640, 32
+    RATE = 16_000
+    FRAME = 640
+    LEVELS = 32
 
     @property
     def identity(self) -> CodecIdentity:

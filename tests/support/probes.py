@@ -1,6 +1,7 @@
 """Callbacks that tests load by class path, as a user's would be."""
 
 import json
+import multiprocessing
 import os
 import signal
 import time
@@ -58,6 +59,15 @@ class Mishap(Callback):
                 os.kill(os.getpid(), getattr(signal, name))
         if self._due(trainer, "signal-group"):
             os.killpg(0, signal.SIGTERM)  # the test made this rank the leader of a group of its own
+        if self._due(trainer, "raise"):
+            raise ZeroDivisionError("a callback's own bug")
+        if self._due(trainer, "kill-worker") and batch.stamp.opens_step:
+            multiprocessing.active_children()[0].kill()
+        if self._due(trainer, "orphan"):
+            children = " ".join(str(child.pid) for child in multiprocessing.active_children())
+            Path(trainer.default_root_dir, "children").write_text(children)
+            time.sleep(1)  # until the workers have filled their pipes
+            os.kill(os.getpid(), signal.SIGKILL)
         if self._due(trainer, "hang"):
             time.sleep(120)
 
@@ -105,6 +115,21 @@ class WorkingCopy(Callback):
     def on_train_end(self, trainer, pl_module):
         if trainer.is_global_zero:
             torch.save(self.seen, Path(trainer.default_root_dir, "working_copy.pt"))
+
+
+class NanGradient(Callback):
+    def on_after_backward(self, trainer, pl_module):
+        next(weight for weight in pl_module.parameters() if weight.grad is not None).grad.fill_(torch.nan)
+
+
+class Rising(Callback):
+    """Logs a validation metric that grows with the step."""
+
+    def __init__(self, metric: str):
+        self.metric = metric
+
+    def on_validation_epoch_end(self, trainer, pl_module):
+        pl_module.log(self.metric, float(trainer.global_step), batch_size=1)
 
 
 class Hoarder(Callback):

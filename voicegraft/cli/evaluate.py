@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,8 +22,9 @@ from voicegraft.evaluation.judge import DEFAULT_JUDGE, load_judge
 from voicegraft.evaluation.measures import MEASURES, Match
 from voicegraft.evaluation.outputs import require_own_outputs
 from voicegraft.evaluation.report import with_interval
+from voicegraft.generation import ModelCard, SavedModel
+from voicegraft.generation.card import JudgeChoice
 from voicegraft.names import language_code
-from voicegraft.saved_models import SavedModel
 
 FOLDER_OR_URL = re.compile(r"/|packaged:|(https?|s3|gs)://")
 
@@ -55,9 +57,12 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     share, options.device = launched_placement(options.device)
     model = speaking_model(options)
     settings = reply_options(options, model)
+    # The model's defaults are filled in, so that the results say which block size, for one, they are of.
+    used = {name: value for name, value in model.conversation(settings).settled_options.items() if value}
+    settings = replace(settings, **used)
     data = [ShardSet.open(location) for location in dict.fromkeys(options.data or [_own_test_data(model.card)])]
-    own = model.card.get("judge", {"name": DEFAULT_JUDGE, "language": "en"})
-    judge = load_judge(options.judge or own["name"], options.language or own["language"], options.device, options.dtype)
+    own = model.card.judge or JudgeChoice(name=DEFAULT_JUDGE, language="en")
+    judge = load_judge(options.judge or own.name, options.language or own.language, options.device, options.dtype)
     job = Evaluation(
         model=model,
         weights_checksum=checksum(SavedModel.read(options.model).weights.values()),
@@ -72,18 +77,18 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         share=share,
     )
     folder = options.model if options.model.is_dir() else options.model.parent
-    step = re.sub(r"\W", "", str(model.card["step"]))  # a card never gets to choose a path
-    return job.run(options.out or folder / "evaluations" / f"step-{step}-{job.digest}.json")
+    summary = job.run(options.out or folder / "evaluations" / f"step-{model.card.step}-{job.digest}.json")
+    return summary and summary | {"reply_options": used}
 
 
-def _own_test_data(card: dict[str, Any]) -> str:
-    if not card["test_data"]:
+def _own_test_data(card: ModelCard) -> str:
+    if not card.test_data:
         raise VoicegraftError("The model's recipe names no data.test. Give --data.")
     # A model file may come from anyone, so it never gets to run a command, or to chain fsspec's file systems.
-    locations = expand_braces(str(card["test_data"]))
+    locations = expand_braces(card.test_data)
     if not all(FOLDER_OR_URL.match(location) and "::" not in location for location in locations):
-        raise VoicegraftError(f"The model's test data is no folder or URL. To use it: --data {card['test_data']!r}")
-    return card["test_data"]
+        raise VoicegraftError(f"The model's test data is no folder or URL. To use it: --data {card.test_data!r}")
+    return card.test_data
 
 
 def describe(result: dict[str, Any]) -> str:
@@ -92,6 +97,7 @@ def describe(result: dict[str, Any]) -> str:
     for kind in ("turn", "source"):
         if len(groups := result[f"by_{kind}"]) > 1:
             rows += [(f"{shown}, {kind} {name}", with_interval(group, shown)) for name, group in groups.items()]
+    rows += list(result["reply_options"].items())
     rows += [(name, result[name]) for name in ("samples", "skipped", "details", "report")]
     width = max(len(name) for name, _ in rows)
     return "\n".join(f"{name:<{width}}  {value}" for name, value in rows)

@@ -7,6 +7,7 @@ from voicegraft.cli.recipe_parser import parse_job
 from voicegraft.console import say
 from voicegraft.errors import VoicegraftError
 from voicegraft.run.assembly import one_line
+from voicegraft.training.trainer_settings import is_trial
 
 TAKES_A_RECIPE = True
 
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         raise VoicegraftError(f"{one_line(error)} (The traceback is in {path}.)") from error
     if not trainer.is_global_zero:
         return {}
-    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+    if is_trial(trainer):
         say(f"The trial of {outcome.step} steps passed. Nothing was saved.")
         return {}
     if outcome.state == "finished":

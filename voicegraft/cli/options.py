@@ -15,7 +15,7 @@ from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
 from voicegraft.corpus.records import BadRow, Record
 from voicegraft.corpus.sharing import MAX_RANKS, Share
 from voicegraft.errors import VoicegraftError, require_range
-from voicegraft.generation import ReplyOptions, Sampling, SpeechModel, load_model
+from voicegraft.generation import ReplyOptions, SpeechModel, load_model
 from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
 
 

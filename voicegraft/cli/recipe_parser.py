@@ -135,6 +135,7 @@ def _merged_recipe(arguments: Sequence[str], default: str | None) -> tuple[dict[
             assignments.append(f"{key.replace('model.optimizer', 'model.init_args.optimizer')}={value}")
         elif key in LOCATION_OPTIONS and value != "null" and not configs.is_table_of_sources(value):
             locations[key] = value
+            overrides = [earlier for earlier in overrides if not earlier.startswith((f"{option}=", f"{option}."))]
         else:
             overrides.append(f"{option}={value}")
 

@@ -40,6 +40,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     except UnusableSample as error:
         raise VoicegraftError(f"Cannot reply to this {'--audio' if options.audio else '--text'}: {error}.") from error
     result = {"text": reply.text, "parts": dict(reply.parts), "stop_reason": reply.stop_reason}
+    result |= conversation.settled_options
     if not reply.spoken:
         return result | {"audio_seconds": 0.0, "out": None}
     audio = model.audio(reply)

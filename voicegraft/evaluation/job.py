@@ -67,7 +67,7 @@ class Evaluation:
         model = self.model
         judge = self.judge
         return {
-            "model": model.card | {"weights": weights_fingerprint(model.network)},
+            "model": model.card.to_plain() | {"weights": weights_fingerprint(model.network)},
             "data": {
                 "location": ", ".join(shards.location for shards in self.data),
                 "fingerprint": ", ".join(shards.fingerprint for shards in self.data),
@@ -80,7 +80,7 @@ class Evaluation:
                 "language": judge.language,
                 "device": model.device.type,
             },
-            "match": self.match or model.card.get("test_match", "exact"),
+            "match": self.match or model.card.test_match,
             "match_of_listed_answers": self.match or "contains",
             "dtype": str(next(model.network.parameters()).dtype),
             "batch_size": self.batch_size,

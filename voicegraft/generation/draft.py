@@ -72,8 +72,11 @@ class SpeechDraft:
         """The number of tokens that make up whole codec frames, and so can be played."""
         return len(self.tokens) - len(self.tokens) % self._codec.codebooks
 
+    def limit_to(self, seconds: float) -> None:
+        self._max_seconds = min(self._max_seconds, seconds)
+
     def text_ended(self, text_tokens: int) -> None:
-        self._max_seconds = min(self._max_seconds, SLACK_SECONDS + SECONDS_PER_TEXT_TOKEN * text_tokens)
+        self.limit_to(SLACK_SECONDS + SECONDS_PER_TEXT_TOKEN * text_tokens)
 
     def extend(self, logits: Tensor) -> None:
         """Picks one token from the logits of the codebook that is due. Speech stops only between frames."""

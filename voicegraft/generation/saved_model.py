@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from voicegraft.component import resolve_class
 from voicegraft.errors import VoicegraftError
-from voicegraft.files import PARTIAL_SUFFIX, atomic_write, require_empty_folder, write_json
+from voicegraft.files import atomic_write, remove_partials, require_empty_folder, write_json
 from voicegraft.generation.base import SpeechModel
 from voicegraft.generation.card import ModelCard
 from voicegraft.pretrained import require_fingerprint
@@ -74,8 +74,7 @@ class SavedModel:
             raise VoicegraftError(f"The export in {folder} is damaged ({error}). Export it again.") from error
 
     def export(self, folder: Path) -> None:
-        for leftover in folder.glob(f"{WEIGHTS_NAME}.*{PARTIAL_SUFFIX}"):  # of an export that was killed
-            leftover.unlink()
+        remove_partials(folder, WEIGHTS_NAME)  # of an export that was killed
         require_empty_folder(folder)
         weights = folder / WEIGHTS_NAME
         with atomic_write(weights) as partial:

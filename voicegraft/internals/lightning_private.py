@@ -40,4 +40,4 @@ def leave_signals_alone(trainer: Trainer) -> None:
 
 def validates_by_the_clock(trainer: Trainer) -> bool:
     """Returns whether `val_check_interval` was given as a time."""
-    return trainer._val_check_time_interval is not None
+    return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]

@@ -33,11 +33,12 @@ class TransformerShape:
     head_width: int = 64
     dropout: float = 0.0
 
-    def __post_init__(self) -> None:
-        require_range("A transformer's layers", self.layers, least=1)
-        require_range("A transformer's width", self.width, least=1)
-        require_range("A transformer's head_width", self.head_width, least=2)
-        require_probability("A transformer's dropout", self.dropout)
+    def validate(self, key: str) -> None:
+        """Refuses a size that is out of range, by its key in a recipe."""
+        require_range(f"{key}.layers", self.layers, least=1)
+        require_range(f"{key}.width", self.width, least=1)
+        require_range(f"{key}.head_width", self.head_width, least=2)
+        require_probability(f"{key}.dropout", self.dropout)
 
 
 def linear(inputs: int, outputs: int, std: float = INIT_STD) -> nn.Linear:

@@ -30,7 +30,7 @@ from voicegraft.training.checkpoint_files import Checkpoint, newest_checkpoint
 from voicegraft.training.checkpoint_io import VerifiedCheckpointIO
 from voicegraft.training.migrations import CHECKPOINT_KEY
 from voicegraft.training.resuming import Change, Recipe, changes_to_the_result, refuse_changes, require_continuable
-from voicegraft.training.trainer_settings import refuse_option, require_supported, stages_of
+from voicegraft.training.trainer_settings import callbacks_of, is_trial, refuse_option, require_supported, stages_of
 
 SECONDS_FOR_RANKS_TO_END = 5
 
@@ -130,7 +130,7 @@ class Run:
 
     def fit(self, trainer: Trainer, module: SpeechModule, data: DialogueDataModule) -> Outcome:
         """Trains from the folder's newest checkpoint, if it has one. Call it on every rank."""
-        if self._checkpoints not in trainer.callbacks:  # type: ignore[attr-defined]
+        if self._checkpoints not in callbacks_of(trainer, Callback):
             raise VoicegraftError("`Run.fit` needs the Trainer that the same run's `trainer` made.")
         # These two refusals should not wait for ranks to be launched and weights to be loaded.
         require_supported(trainer, is_fitting=True)
@@ -139,7 +139,7 @@ class Run:
         module.run_settings = self.recipe | {"recipe_file": self.recipe_file}
         if trainer.strategy.root_device.type == "cpu":
             keep_freed_memory()
-        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if trainer.is_global_zero and not is_trial(trainer):
             self.folder.acquire()
         try:
             outcome = self._train(trainer, module, data)
@@ -157,7 +157,7 @@ class Run:
 
     def _train(self, trainer: Trainer, module: SpeechModule, data: DialogueDataModule) -> Outcome:
         recipe = module.recipe(data, stages_of(trainer))
-        newest = None if trainer.fast_dev_run else newest_checkpoint(self.folder.path)  # type: ignore[attr-defined]
+        newest = None if is_trial(trainer) else newest_checkpoint(self.folder.path)
         path = newest[0] if newest else None
         if newest and (outcome := self._review(newest[1], recipe, trainer, data)):
             return outcome
@@ -199,7 +199,7 @@ class Run:
         is_at_limit = 0 <= trainer.max_steps <= step
         if self._stop.reason and not is_at_limit:
             return Outcome(state="interrupted", step=step, total_steps=total_steps, reason=self._stop.reason)
-        limit = "trainer.fast_dev_run" if trainer.fast_dev_run else "trainer.max_steps"  # type: ignore[attr-defined]
+        limit = "trainer.fast_dev_run" if is_trial(trainer) else "trainer.max_steps"
         reason = limit if is_at_limit else "a callback"
         return Outcome(state="stopped", step=step, total_steps=total_steps, reason=reason)
 
@@ -217,7 +217,7 @@ class _JobStart(Callback):
         step = pl_module.first_step
         if isinstance(trainer.logger, RunLogger):
             trainer.logger.continue_from(step)
-        if trainer.is_global_zero and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if trainer.is_global_zero and not is_trial(trainer):
             path = self._folder.path
             say(f"Continuing from {trainer.ckpt_path}, step {step}." if step else f"Starting a run in {path}.")
 
@@ -229,11 +229,12 @@ class _JobStart(Callback):
 
 def _known_lengths(stages: Recipe, saved_stages: Recipe, saved_lengths: dict[str, int]) -> list[int] | None:
     """Returns the stages' steps, unless one has a number of passes that has not been resolved yet."""
-    lengths = [
-        stage["steps"] or (stage["passes"] == saved_stages.get(name, {}).get("passes") and saved_lengths.get(name))
-        for name, stage in stages.items()
-    ]
-    return lengths if all(lengths) else None
+    lengths = []
+    for name, stage in stages.items():
+        if not stage["steps"] and stage["passes"] != saved_stages.get(name, {}).get("passes"):
+            return None
+        lengths.append(stage["steps"] or saved_lengths.get(name, 0))
+    return lengths
 
 
 def one_line(error: BaseException) -> str:

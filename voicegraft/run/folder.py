@@ -16,7 +16,7 @@ from typing import Any, Literal, NoReturn
 import yaml
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.files import PARTIAL_SUFFIX, atomic_write, write_json
+from voicegraft.files import WriteError, atomic_write, remove_partials, write_json
 from voicegraft.generation.saved_model import CARD_NAME
 from voicegraft.training.checkpoint_files import CHECKPOINT_FOLDER, checkpoint_steps
 
@@ -26,7 +26,6 @@ OWN_KEYS = {"status.json": {"state", "step", "reason"}, "versions.json": {"pytho
 RECIPE_NAMES = ("recipe.yaml", "recipe.resolved.yaml")  # the second is for when the first is the user's own
 RECIPE_HEADING = "# The latest job's recipe, written by voicegraft. Once edited, it is yours. Checksum: "
 LOCK_TEXT = re.compile(rb"(process \d+ on \S*)?")
-OWN_PARTIAL = re.compile(rf"(step-\d+\.ckpt\.[0-9a-f]+|best\.ckpt){re.escape(PARTIAL_SUFFIX)}")
 
 
 class RunFolder:
@@ -55,9 +54,7 @@ class RunFolder:
         with suppress(OSError):  # on a full disk the lock still holds, and only lacks its holder's name
             os.ftruncate(lock, 0)
             os.pwrite(lock, f"process {os.getpid()} on {socket.gethostname()}".encode(), 0)
-        for leftover in (self.path / CHECKPOINT_FOLDER).glob(f"*{PARTIAL_SUFFIX}"):
-            if OWN_PARTIAL.fullmatch(leftover.name):
-                leftover.unlink()
+        remove_partials(self.path / CHECKPOINT_FOLDER, "step-*.ckpt")
 
     def _require_nothing_in_the_way(self) -> None:
         if (self.path / CARD_NAME).exists() and not checkpoint_steps(self.path):
@@ -100,7 +97,7 @@ class RunFolder:
         status = {"state": state, "step": step, "reason": reason}
         try:
             write_json(path, status)
-        except (VoicegraftError, OSError):  # a full disk has no room for a second file, but has the first one's block
+        except WriteError:  # a full disk has no room for a second file, but has the first one's block
             with suppress(OSError), path.open("r+", encoding="utf-8") as file:
                 json.dump(status, file, indent=1)
                 file.truncate()

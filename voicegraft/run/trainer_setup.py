@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasti
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 
 from voicegraft.errors import VoicegraftError
+from voicegraft.internals.torch_private import cpu_has_bf16
 from voicegraft.training.strategies import FSDP2
 from voicegraft.training.trainer_settings import REPLACED_OPTIONS
 
@@ -40,7 +41,7 @@ def hardware_options(options: dict[str, Any], timeout: timedelta) -> dict[str, A
 
 def _precision(wanted: Any, on_gpu: bool) -> str:
     if wanted is None:
-        native = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
+        native = torch.cuda.is_bf16_supported(False) if on_gpu else cpu_has_bf16()
         return "bf16-mixed" if native else "32-true"
     if str(wanted) not in ("32", "32-true", "bf16", "bf16-mixed"):
         raise VoicegraftError(f"trainer.precision must be 32-true or bf16-mixed, not {wanted}.")

@@ -48,7 +48,7 @@ class CodecIdentity:
 
     def load(self, given: "Codec | None" = None) -> "Codec":
         """Returns the codec that was recorded, or the user's own set-up of the same one."""
-        codec = given or Codec.from_spec(self.spec)
+        codec = given or Codec.from_saved_spec(self.spec)
         self.require_same(codec.identity, "the model", "--codec" if given else "This machine")
         return codec
 

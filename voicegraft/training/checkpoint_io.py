@@ -18,7 +18,7 @@ class VerifiedCheckpointIO(TorchCheckpointIO):
         if is_url(path):
             return super().save_checkpoint(checkpoint, path, storage_options)
         with atomic_write(Path(path)) as partial:
-            with partial.open("wb") as file:  # given a path, torch would lose the system's cause of a failure
+            with partial.open("wb") as file:
                 torch.save(checkpoint, file)
             # A state that could not be loaded must fail now, not on resume.
             if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(partial):

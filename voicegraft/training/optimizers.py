@@ -39,7 +39,7 @@ def part_of(name: str) -> str:
 
 def new_optimizer(spec: Spec, weights: Iterable[tuple[str, nn.Parameter]]) -> Optimizer:
     """Makes one group for each part's matrices, and one without weight decay for its vectors."""
-    cls = resolve_class(spec["class_path"], Optimizer)
+    cls: Any = resolve_class(spec["class_path"], Optimizer)
     if issubclass(cls, LBFGS | SparseAdam):
         raise VoicegraftError(f"model.optimizer {cls.__name__} cannot be used: a step has one dense gradient.")
     groups: dict[str, dict[str, Any]] = {}
@@ -56,7 +56,7 @@ def new_optimizer(spec: Spec, weights: Iterable[tuple[str, nn.Parameter]]) -> Op
     if issubclass(cls, Adam) and "foreach" not in arguments:
         arguments.setdefault("fused", True)
     try:
-        return cls(list(groups.values()), lr=1.0, **arguments)  # type: ignore[call-arg]
+        return cls(list(groups.values()), lr=1.0, **arguments)
     except (TypeError, ValueError) as error:
         raise VoicegraftError(f"model.optimizer: {error}.") from error
 

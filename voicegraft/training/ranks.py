@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -17,7 +17,7 @@ class Ranks:
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size
-        self._group: dist.ProcessGroup | None = None
+        self._group: Any = None
 
     def connect(self, timeout: timedelta | None = None) -> None:
         if self.size > 1:

@@ -4,9 +4,9 @@ To Lightning, a run is one epoch of micro-batches. Every interval that a user gi
 """
 
 import os
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import (
     BatchSizeFinder,
     GradientAccumulationScheduler,
@@ -21,6 +21,7 @@ from voicegraft.internals.lightning_private import validates_by_the_clock
 from voicegraft.training.schedule import Stage, StageSource
 from voicegraft.training.strategies import ShardingStrategy
 
+T = TypeVar("T")
 DEFAULT_STAGE_NAME = "train"
 LIGHTNINGS_DEFAULT_EPOCHS = 1000
 # Trainer options that count epochs or micro-batches, and what to use instead.
@@ -46,13 +47,27 @@ def global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
+def option(trainer: Trainer, name: str) -> Any:
+    """Returns one of the Trainer's attributes that Lightning sets at run time, and so has no annotation for."""
+    return getattr(trainer, name)
+
+
+def callbacks_of(trainer: Trainer, kind: type[T]) -> list[T]:
+    return [callback for callback in option(trainer, "callbacks") if isinstance(callback, kind)]
+
+
+def is_trial(trainer: Trainer) -> bool:
+    """Returns whether this is a `fast_dev_run`, which must leave nothing behind."""
+    return bool(option(trainer, "fast_dev_run"))
+
+
 def refuse_option(name: str, instead: str) -> NoReturn:
     raise VoicegraftError(f"trainer.{name} is not supported. Use {instead}.")
 
 
 def stages_of(trainer: Trainer) -> dict[str, Stage]:
     """Returns the stages as they were given, or else one stage of `max_steps` steps or `max_epochs` passes."""
-    sources = [callback for callback in trainer.callbacks if isinstance(callback, StageSource)]  # type: ignore[attr-defined]
+    sources = callbacks_of(trainer, StageSource)
     if len(sources) > 1:
         raise VoicegraftError("The Trainer has two StageSwitch callbacks. Give all the stages to one.")
     if sources:
@@ -73,7 +88,7 @@ def require_supported(trainer: Trainer, is_fitting: bool) -> None:
         raise VoicegraftError("trainer.limit_val_batches must be a whole number: the batches are not known ahead.")
     if not is_fitting:
         return
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in callbacks_of(trainer, Callback):
         name = type(callback).__name__
         for kind, reason in _REFUSED_CALLBACKS.items():
             if isinstance(callback, kind):
@@ -104,16 +119,16 @@ def _require_supported_lengths(trainer: Trainer) -> None:
         "max_epochs": has_other_length and trainer.max_epochs not in (None, -1, 1, LIGHTNINGS_DEFAULT_EPOCHS),
         "min_steps": trainer.min_steps,
         "min_epochs": trainer.min_epochs,
-        "limit_train_batches": limits_batches and not (trainer.fast_dev_run or trainer.overfit_batches),  # type: ignore[attr-defined]
+        "limit_train_batches": limits_batches and not (is_trial(trainer) or option(trainer, "overfit_batches")),
         "check_val_every_n_epoch": trainer.check_val_every_n_epoch not in (1, None),
-        "reload_dataloaders_every_n_epochs": trainer.reload_dataloaders_every_n_epochs,  # type: ignore[attr-defined]
+        "reload_dataloaders_every_n_epochs": option(trainer, "reload_dataloaders_every_n_epochs"),
     }
     for name in filter(is_set.get, is_set):
         refuse_option(name, REPLACED_OPTIONS[name])
     if trainer.max_steps == 0:
         raise VoicegraftError("trainer.max_steps must be at least 1.")
     require_range("trainer.gradient_clip_val", trainer.gradient_clip_val)
-    if trainer.overfit_batches and isinstance(trainer.overfit_batches, float):
+    if option(trainer, "overfit_batches") and isinstance(option(trainer, "overfit_batches"), float):
         raise VoicegraftError("trainer.overfit_batches must be a whole number of optimizer steps.")
     if validates_by_the_clock(trainer) or not trainer.val_check_interval:
         raise VoicegraftError("trainer.val_check_interval must be a number of optimizer steps, or a share of the run.")
@@ -148,5 +163,5 @@ def end_with_the_schedule(trainer: Trainer, total_steps: int) -> None:
 def validation_follows(trainer: Trainer) -> bool:
     """Returns whether an unbroken run validates after the step that just ended."""
     batches = trainer.global_step * trainer.accumulate_grad_batches
-    is_last = trainer.global_step == trainer.datamodule.schedule.total_steps  # type: ignore[attr-defined]
+    is_last = trainer.global_step == option(trainer, "datamodule").schedule.total_steps
     return trainer.enable_validation and (is_last or batches % (trainer.val_check_batch or 1) == 0)

@@ -125,7 +125,8 @@ class Zero2(ShardingStrategy, DeepSpeedStrategy):
         os.environ["DS_ACCELERATOR"] = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
         if find_spec("deepspeed") is None:
             raise VoicegraftError('ZeRO-2 needs an extra. Install it with: pip install ".[deepspeed]"')
-        super().__init__(**kwargs | {"logging_batch_size_per_gpu": 1})
+        kwargs["logging_batch_size_per_gpu"] = 1  # or Lightning would look for a DataLoader's batch size
+        super().__init__(**kwargs)
         settings = (self.config or {}).get("zero_optimization", {})
         if settings.get("stage") != 2 or settings.get("offload_optimizer") or settings.get("offload_param"):
             raise VoicegraftError("trainer.strategy Zero2 takes no other stage than 2, and no offloading.")
@@ -136,7 +137,7 @@ class Zero2(ShardingStrategy, DeepSpeedStrategy):
             raise VoicegraftError(f"Give Zero2 the Trainer's accelerator, as device_type={self.root_device.type!r}.")
         # On the CPU DeepSpeed compiles an extension with ninja, which lies beside this interpreter.
         os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)
-        self.precision_plugin = Zero2Precision(self.precision_plugin.precision)  # type: ignore[attr-defined]
+        self.precision_plugin = Zero2Precision(self.precision_plugin.precision)  # type: ignore[arg-type]
         DDPStrategy.setup_environment(self)
 
     def setup_distributed(self) -> None:

@@ -21,6 +21,7 @@ from voicegraft.methods.drvoice.lora import fold_adapters
 from voicegraft.methods.drvoice.network import AddedToken, DrVoiceNetwork, LLMInputs
 from voicegraft.methods.drvoice.parts import DrVoiceParts
 from voicegraft.methods.drvoice.patterns import PATTERNS, Part, Pattern
+from voicegraft.models.speech_output import SpeechOutput
 
 if TYPE_CHECKING:
     from voicegraft.methods.drvoice.card import DrVoiceCard
@@ -123,6 +124,14 @@ class DrVoiceConversation(Conversation):
     @property
     def speaks(self) -> bool:
         return any("joint" in PATTERNS[name].parts for name in ([self.pattern] if self.pattern else self._trained))
+
+    def new_speech(self, output: SpeechOutput) -> SpeechDraft:
+        speech = super().new_speech(output)
+        if head := self.model.parts.head_facts:  # a pretrained head has a context of its own, with a place a token
+            speech.limit_to(
+                seconds=(head.max_positions - self._config.codebooks) / self.model.codec_identity.token_rate
+            )
+        return speech
 
     def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
         opens = self._draft is None

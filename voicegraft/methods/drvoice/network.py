@@ -1,15 +1,14 @@
 """DrVoice's networks around a shared LLM: adapter, grouping and speech head."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from voicegraft.errors import require_range
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.kernels.decode_cache import DecodeCache, DecodeScope, LibraryStep
 from voicegraft.methods.drvoice.speech_head import SpeechRefinedHead
@@ -57,16 +56,6 @@ class DrVoiceConfig:
     frames_per_position: int = 10
     speech_embedding_width: int = 512
     speakers: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        for name in ("codebooks", "codebook_size", "group_size", "frames_per_position", "speech_embedding_width"):
-            require_range(name, getattr(self, name), least=1)
-        require_range("text_lead", self.text_lead)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "DrVoiceConfig":
-        config = cls(**fields)
-        return replace(config, speech_head=TransformerShape(**fields["speech_head"]), speakers=tuple(config.speakers))
 
     @property
     def end_id(self) -> int:

@@ -1,13 +1,11 @@
 """The trainable part of PRIME-Speech: the audio post-decoder and the multi-token prediction (MTP) head."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout
 
-from voicegraft.errors import require_range
 from voicegraft.kernels.attention import AttentionScope, Spans
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.methods.prime_speech.mtp_head import MTPHead
@@ -33,17 +31,6 @@ class PrimeSpeechConfig:
     tap_dropout: float = 0.0
     history_dropout: float = 0.0
     text_noise: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name in ("tap_width", "embedding_width", "codebooks", "codebook_size", "mtp_hidden", "max_block_size"):
-            require_range(name, getattr(self, name), least=1)
-        for name in ("tap_dropout", "history_dropout", "text_noise"):
-            require_range(name, getattr(self, name), most=1)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "PrimeSpeechConfig":
-        config = cls(**fields)
-        return replace(config, post_decoder=TransformerShape(**fields["post_decoder"]), speakers=tuple(config.speakers))
 
 
 @dataclass(frozen=True)
