@@ -1,4 +1,4 @@
-"""The docs' commands, run as they stand. Only the tutorial's training is made shorter."""
+"""The docs' commands, run as they stand. Only training on real models is made shorter."""
 
 import re
 import shlex
@@ -10,20 +10,46 @@ import soundfile
 
 from tests.support import command, tone
 from voicegraft.corpus.shard_reader import ShardSet
+from voicegraft.generation import load_model
+from voicegraft.training.checkpoint_files import checkpoint_steps
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def run_page(name, *fit_options):
-    blocks = re.findall(r"```(bash|python)\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-    for language, code in blocks:
-        if language == "python":
-            exec(code, {})
-            continue
-        for program, *arguments in map(shlex.split, code.replace("\\\n", " ").splitlines()):
-            assert program == "voicegraft"
-            command(*arguments, *(fit_options if arguments[0] == "fit" else ()))
+    """Python blocks share their names, and one with a title is saved as that file."""
+    blocks = re.findall(r'```(bash|python)(?: title="(.*?)")?\n(.*?)```', (ROOT / "docs" / name).read_text(), re.DOTALL)
+    names = {}
+    for language, title, code in blocks:
+        if title:
+            Path(title).write_text(code)
+        elif language == "python":
+            exec(code, names)
+        else:
+            for program, *arguments in map(shlex.split, code.replace("\\\n", " ").splitlines()):
+                assert program == "voicegraft"
+                command(*arguments, *(fit_options if arguments[0] == "fit" else ()))
+    return names
+
+
+def test_the_page_on_training_from_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    run_page("python.md")
+    assert soundfile.info("hello.wav").duration > 0 and checkpoint_steps(Path("runs/mine")) == [6, 4, 2]
+
+
+def test_the_readmes_python_lines_train_a_model_that_loads(tmp_path, monkeypatch):
+    """With the real Whisper, but two short steps."""
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    small = 'DialogueDataModule("packaged:train", rows_per_step=1, row_positions=48, row_audio_steps=300)'
+    for whole, short in {"150": "1", "1100": "1", "Selection()": "Selection(4)"}.items():
+        code = code.replace(whole, short)
+    names = {}
+    exec(code.replace('DialogueDataModule("packaged:train")', small), names)
+    assert load_model(names["trainer"].checkpoint_callback.best_model_path).card.step == 2
 
 
 def test_the_tutorial_and_then_the_python_example(tmp_path, monkeypatch):
