@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from itertools import groupby
 from random import Random
 from typing import Any, Self
 
@@ -61,6 +63,20 @@ class Batch:
 
     def to(self, device: torch.device) -> Self:
         return _moved(self, device)
+
+    def outline(self) -> dict[str, list[str]]:
+        """Returns the method's masks and positions in words, for `voicegraft check --show`."""
+        return {}
+
+
+def run_lengths(labels: Iterable[str]) -> str:
+    """Returns a mask in words: each label, and how many positions in a row have it."""
+    return ", ".join(f"{label} {len(list(run))}" for label, run in groupby(labels))
+
+
+def restarting_positions(lengths: Iterable[int]) -> str:
+    """Returns the positions of spans that each count from 0, with a bar at each reset."""
+    return " | ".join(f"0-{length - 1}" for length in lengths)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

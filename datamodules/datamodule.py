@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +14,13 @@ from lightning import LightningDataModule
 from voicegraft.component import to_plain
 from voicegraft.console import say
 from voicegraft.corpus.shard_reader import ShardSet
-from voicegraft.corpus.storage import PACKAGED
 from voicegraft.datamodules.batch import Batch, Cursors, RowLayout, StepContents
 from voicegraft.datamodules.lanes import StreamPlan
 from voicegraft.datamodules.loaders import RankStream, TrainingLoader, ValidationLoader, lanes_of
 from voicegraft.datamodules.mixing import Mix, require_valid_weights
 from voicegraft.datamodules.packing import Size
+from voicegraft.datamodules.sources import Source, known_sources, named_sources, require_same_sources
+from voicegraft.datamodules.transforms import Transform, described
 from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.evaluation.judge import DEFAULT_JUDGE
 from voicegraft.evaluation.measures import Match
@@ -27,7 +28,6 @@ from voicegraft.names import language_code
 from voicegraft.speech_codecs import CodecIdentity
 from voicegraft.training import trainer_settings
 from voicegraft.training.ranks import Ranks
-from voicegraft.training.resuming import refuse_changes
 from voicegraft.training.schedule import Schedule, Stage
 from voicegraft.training.trainer_settings import option
 
@@ -36,19 +36,6 @@ MOST_DEFAULT_LANES = 64
 
 class DataStop(VoicegraftError):
     """Raised on every rank at once and between steps, so that the run can still save."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """One body of data in the mix.
-
-    Args:
-        shards: Folders, brace patterns, fsspec URLs or `pipe:` commands.
-        weight: This source's share of the usable hours of speech, against the other weights.
-    """
-
-    shards: str | list[str]
-    weight: float = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +75,7 @@ class DialogueDataModule(LightningDataModule):
         max_damaged: int = 100,
         max_dropped: float = 0.5,
         skip_ids: list[str] | str | None = None,
+        transforms: list[Transform] | None = None,
     ) -> None:
         """
         Args:
@@ -109,12 +97,17 @@ class DialogueDataModule(LightningDataModule):
             num_workers: Loader processes for each rank.
             retries: Further tries for each failed read.
             max_damaged: How many damaged samples the run skips before it stops.
-            max_dropped: The share of a source's samples that may be unusable. A new run with more is refused.
+            max_dropped: The share of a source's samples that may be unusable. A new source with more is refused.
             skip_ids: Samples to leave out: a list of ids, or a file with a JSON list of them or one on each line.
+            transforms: Callables that get each training dialogue and a `torch.Generator`, in this order, and return a
+                dialogue, or None to leave it out.
         """
         super().__init__()
-        self.save_hyperparameters(logger=False)
-        self.hparams.update(to_plain(dict(self.hparams)))
+        self.save_hyperparameters(ignore="transforms", logger=False)
+        self.transforms = list(transforms or ())
+        if not all(map(callable, self.transforms)):
+            raise VoicegraftError("data.transforms must be callables. A checkpoint holds only their names.")
+        self.hparams.update(to_plain(dict(self.hparams)), transforms=[described(each) for each in self.transforms])
         require_range("data.rows_per_step", rows_per_step, least=1)
         require_range("data.rows_per_batch", rows_per_batch, least=1)
         require_range("data.row_positions", row_positions, least=1)
@@ -127,8 +120,8 @@ class DialogueDataModule(LightningDataModule):
         require_range("data.retries", retries)
         require_range("data.max_damaged", max_damaged)
         require_range("data.max_dropped", max_dropped, most=1)
-        self.train = _named_sources(train, "train")
-        self.val = _named_sources(val or {}, "val")
+        self.train = named_sources(train, "train")
+        self.val = named_sources(val or {}, "val")
         self.test = test and str(test)
         self.test_match = test_match
         self.judge = judge
@@ -208,8 +201,6 @@ class DialogueDataModule(LightningDataModule):
 
     def plan_stream(self, layout: RowLayout, stages: Mapping[str, Stage]) -> None:
         """Takes the method's layout and the run's stages. The LightningModule calls it."""
-        if self.train:
-            require_valid_weights({name: source.weight for name, source in self.train.items()}, stages)
         self._layout = layout
         self._stages = stages
         self._mix = None
@@ -227,7 +218,17 @@ class DialogueDataModule(LightningDataModule):
             shuffle_block=self.shuffle_block,
             skip_ids=self.skip_ids,
             max_damaged=self.max_damaged,
+            transforms=self.transforms,
         )
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {name: source.weight for name, source in self.train.items()}
+
+    @property
+    def _known_sources(self) -> dict[str, str]:
+        """The fingerprint of every source that earlier jobs of the run had."""
+        return known_sources(self._saved_mix)
 
     @property
     def mix(self) -> Mix:
@@ -235,10 +236,14 @@ class DialogueDataModule(LightningDataModule):
         if self._mix is None:
             if not hasattr(self, "_layout"):
                 raise VoicegraftError("The rows depend on the method. Call `plan_stream`, or let a Trainer do so.")
+            ended = self._saved_mix.get("ended_stages", [])
+            to_come = {name: stage for name, stage in self._stages.items() if name not in ended}
+            require_valid_weights(self.weights, to_come, retired=self._known_sources)
             mix = Mix(
                 self.unweighted_plan(self.train_shards, list(self._stages.values())),
                 stage_names=list(self._stages),
-                weights={name: source.weight for name, source in self.train.items()},
+                weights=self.weights,
+                transforms=self.hparams["transforms"],
                 rows_per_step=self.rows_per_step,
                 ranks=self.ranks,
                 saved=self._saved_mix,
@@ -255,7 +260,8 @@ class DialogueDataModule(LightningDataModule):
         for name, found in mix.dropped_shares().items():
             share = 1 - found.usable_dialogues
             note = f"Source {name!r} drops about {share:.1%} of its samples, most where {found.commonest_reason}."
-            if share > self.max_dropped and max(self._progress) == 0:
+            is_new = max(self._progress) == 0 or name not in self._known_sources
+            if share > self.max_dropped and is_new:
                 raise VoicegraftError(f"{note} Mend that, or allow it with a data.max_dropped above {share:.2f}.")
             self._say_once(note)
 
@@ -281,18 +287,6 @@ class DialogueDataModule(LightningDataModule):
             "data/dropped_samples": progress.dropped.total(),
             "data/damaged_samples": len(self.damaged),
             **{f"mix/{source}": drawn[source] / drawn.total() for source in self.train},
-        }
-
-    def local_val_shards(self) -> dict[str, list[str]]:
-        """Returns where the validation shards are, for a model card. A URL or a command may hold a secret."""
-        listed = {
-            name: [each.shards] if isinstance(each.shards, str) else each.shards for name, each in self.val.items()
-        }
-        if any(":" in place and not place.startswith(PACKAGED) for places in listed.values() for place in places):
-            return {}
-        return {
-            name: [place if place.startswith(PACKAGED) else str(Path(place).absolute()) for place in places]
-            for name, places in listed.items()
         }
 
     def loader(self, steps: range, cursors: Cursors | None = None, workers: int = 0) -> TrainingLoader:
@@ -326,7 +320,7 @@ class DialogueDataModule(LightningDataModule):
     def val_dataloader(self) -> ValidationLoader:
         def current_plan() -> StreamPlan:
             stage = self.trainer.lightning_module.stage if self.trainer else next(iter(self._stages.values()))
-            return self.unweighted_plan(self.val_shards, [stage])  # type: ignore[list-item]
+            return replace(self.unweighted_plan(self.val_shards, [stage]), transforms=())  # type: ignore[list-item]
 
         return ValidationLoader(
             current_plan=current_plan,
@@ -383,10 +377,13 @@ class DialogueDataModule(LightningDataModule):
         if self._mix is None:  # nothing has been trained on
             return {}
         progress = self.progress
+        step = self.trainer.global_step if self.trainer else 0
         return {
-            "step": self.trainer.global_step if self.trainer else 0,
+            "step": step,
             "cursors": {lane: cursor for part in self.ranks.gather(progress.cursors) for lane, cursor in part.items()},
             "sources": {name: shards.fingerprint for name, shards in self.train_shards.items()},
+            "retired": {name: known for name, known in self._known_sources.items() if name not in self.train},
+            "ended_stages": [name for name, end in zip(self._stages, self.schedule.ends, strict=True) if end <= step],
             "stage_seconds": dict(progress.stage_seconds),
             "dropped": dict(progress.dropped),
             "damaged": sorted(self.damaged),
@@ -409,18 +406,7 @@ class DialogueDataModule(LightningDataModule):
 
     def require_same_shards(self, state_dict: dict[str, Any]) -> None:
         """Refuses training shards whose contents are not those that the saved cursors point into."""
-        before = state_dict["sources"]
-        now = {name: shards.fingerprint for name, shards in self.train_shards.items()}
-        refuse_changes(
-            f"data.train, in the shards of {name!r}" for name in before | now if before.get(name) != now.get(name)
-        )
-
-
-def _named_sources(sources: str | Path | dict[str, Source], option: str) -> dict[str, Source]:
-    named = {option: Source(str(sources))} if isinstance(sources, str | Path) else sources
-    for name, source in named.items():
-        require_range(f"data.{option}.{name}.weight", source.weight)
-    return named
+        require_same_sources(state_dict, self.train_shards)
 
 
 def _read_ids(path: Path) -> frozenset[str]:

@@ -10,6 +10,7 @@ from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.datamodules.batch import Cursor, RowLayout, StepContents
 from voicegraft.datamodules.packing import Encoding, Example, Row, SampleRef, Size, pack_row, row_size
 from voicegraft.datamodules.shuffling import PassOrder, SourceReader
+from voicegraft.datamodules.transforms import Transform, transformed
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.seeding import seeded_random
 from voicegraft.training.schedule import Stage
@@ -42,15 +43,20 @@ class StreamPlan:
     shuffle_block: int
     skip_ids: frozenset[str] = frozenset()
     max_damaged: int = 0
+    transforms: Sequence[Transform] = ()
 
     @cached_property
     def orders(self) -> dict[str, PassOrder]:
         return {name: PassOrder(shards, self.seed, name, self.shuffle_block) for name, shards in self.sources.items()}
 
-    def encode(self, dialogue: Dialogue, stage: int, pass_number: int) -> Encoding:
-        """Lays out a dialogue, or raises `UnusableSample` for what this stream drops."""
+    def transform(self, dialogue: Dialogue, source: str, pass_number: int) -> Dialogue:
+        """Returns a stored dialogue as one pass sees it, or raises `UnusableSample` if it is left out."""
         if dialogue.id in self.skip_ids:
             raise UnusableSample("it is in data.skip_ids")
+        return transformed(dialogue, self.transforms, self.seed, source, pass_number)
+
+    def encode(self, dialogue: Dialogue, stage: int, pass_number: int) -> Encoding:
+        """Lays out a dialogue, or raises `UnusableSample` if the method or a row cannot hold it."""
         encoding = self.layout.encode(dialogue, self.stages[stage], seeded_random(self.seed, pass_number, dialogue.id))
         if encoding.size.positions > self.budget.positions:
             raise UnusableSample(f"it is longer than data.row_positions, {self.budget.positions}")
@@ -74,9 +80,13 @@ class Lane:
         self.number = number
         self._stage = cursor["stage"]
         self._draws = cursor["draws"]
-        self._next = {name: tuple(cursor["next"].get(name, (0, 0))) for name in plan.sources}  # pass, offset in share
-        self._unread = [SampleRef(*ref) for ref in cursor["held"]]
-        self._returned = [SampleRef(*ref) for ref in cursor["returned"]]
+        # By source: the pass, and the offset in this lane's share of it. A retired source keeps its place and the
+        # samples that were held, in case it comes back.
+        self._next = dict.fromkeys(plan.sources, (0, 0)) | {name: tuple(at) for name, at in cursor["next"].items()}
+        held = [SampleRef(*ref) for ref in cursor["held"]]
+        self._unread = [ref for ref in held if ref.source in plan.sources]
+        self._returned = [ref for ref in held if ref.source not in plan.sources]
+        self._returned += [SampleRef(*ref) for ref in cursor["returned"]]
         self._held: list[Example] = []
         self._readers = {name: SourceReader(order) for name, order in plan.orders.items()}
         self._drops_in_a_row = dict.fromkeys(plan.sources, 0)
@@ -153,7 +163,8 @@ class Lane:
     def _admit(self, ref: SampleRef) -> None:
         self._drops_in_a_row[ref.source] += 1
         try:
-            dialogue = self._readers[ref.source].read(ref.pass_number, ref.position).decode()
+            stored = self._readers[ref.source].read(ref.pass_number, ref.position).decode()
+            dialogue = self.plan.transform(stored, ref.source, ref.pass_number)
             encoding = self.plan.encode(dialogue, self._stage, ref.pass_number)
         except DamagedSample as error:
             self._contents.damaged.append(str(error))

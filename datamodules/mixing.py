@@ -1,7 +1,7 @@
 """From the sources' weights and the stages' lengths to how often each source is drawn, and for how many steps."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -17,18 +17,24 @@ ROWS_TO_ESTIMATE_A_PASS = 64
 MOST_LANES_TO_ESTIMATE_A_PASS = 8
 
 
-def require_valid_weights(weights: Mapping[str, float], stages: Mapping[str, Stage]) -> None:
+def require_valid_weights(
+    weights: Mapping[str, float], stages: Mapping[str, Stage], retired: Collection[str] = ()
+) -> None:
     for name, stage in stages.items():
-        if unknown := stage.weights.keys() - weights.keys():
+        if unknown := stage.weights.keys() - weights.keys() - set(retired):
             raise VoicegraftError(f"stages.{name}.weights names {min(unknown)!r}; the sources are {list(weights)}.")
-        if not any({**weights, **stage.weights}.values()):
+        if not any(weights_in(stage, weights).values()):
             raise VoicegraftError(f"In stages.{name}, every source's weight is 0.")
+
+
+def weights_in(stage: Stage, weights: Mapping[str, float]) -> dict[str, float]:
+    return {source: stage.weights.get(source, weight) for source, weight in weights.items()}
 
 
 class Mix:
     """Resolves what depends on the data itself. Rank 0 measures it, once for a run, and checkpoints keep it.
 
-    Weights and passes count only the usable samples: those that the layout and the rows' budgets do not drop.
+    Weights and passes count only the usable samples: those that no transform, layout or row budget drops.
     """
 
     def __init__(
@@ -37,6 +43,7 @@ class Mix:
         *,
         stage_names: list[str],
         weights: dict[str, float],
+        transforms: list[Any],
         rows_per_step: int,
         ranks: Ranks,
         saved: dict[str, Any],
@@ -44,6 +51,7 @@ class Mix:
         self._unweighted = unweighted
         self._stage_names = stage_names
         self._weights = weights
+        self._transforms = "".join(f" {transform}" for transform in transforms)  # others need a new survey
         self._rows_per_step = rows_per_step
         self._ranks = ranks
         self._surveys = {key: Survey(**fields) for key, fields in saved.get("surveys", {}).items()}
@@ -59,7 +67,8 @@ class Mix:
         plan = self._unweighted
         found = []
         for number, stage in enumerate(plan.stages):
-            keys = {name: f"{name} {stage.block_size_weights}" for name, weight in self._in(stage).items() if weight}
+            drawn = [name for name, weight in weights_in(stage, self._weights).items() if weight]
+            keys = {name: f"{name} {stage.block_size_weights}{self._transforms}" for name in drawn}
             for name, key in keys.items():
                 if key not in self._surveys:
                     self._surveys[key] = self._ranks.from_first(lambda: survey(plan, name, number))  # noqa: B023
@@ -76,7 +85,7 @@ class Mix:
             for name, found in surveys.items():
                 if not found.usable_seconds:
                     raise VoicegraftError(f"Source {name!r} gives no usable sample: {found.commonest_reason}.")
-                draws[name] = self._in(stage)[name] / found.seconds_per_draw(plan.sources[name])
+                draws[name] = weights_in(stage, self._weights)[name] / found.seconds_per_draw(plan.sources[name])
             draw_weights.append(draws)
         return replace(plan, draw_weights=draw_weights)
 
@@ -101,9 +110,6 @@ class Mix:
     def usable_dialogues(self, stage: int) -> dict[str, float]:
         sources = self.plan.sources
         return {name: sources[name].dialogues * found.usable_dialogues for name, found in self.surveys[stage].items()}
-
-    def _in(self, stage: Stage) -> dict[str, float]:
-        return self._weights | stage.weights
 
     def _steps_for_passes(self, stage: int) -> int:
         name = self._stage_names[stage]

@@ -22,7 +22,7 @@ GOLDEN_RATIO = 0.6180339887  # its multiples fill the unit interval evenly, howe
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
-    """Estimates what is left of a source in one stage. Both shares are exactly 1 if nothing was dropped."""
+    """Estimates what is left of a source in one stage. Both shares are exactly 1 if nothing was dropped or cut."""
 
     usable_dialogues: float = 1.0  # as a share
     usable_seconds: float = 1.0  # as a share
@@ -41,23 +41,23 @@ def survey(plan: StreamPlan, source: str, stage: int) -> Survey:
     usable = 0
     usable_seconds = 0.0
     all_seconds = 0.0
-    for dialogue in _spread(shards):
-        seconds = weighed_seconds(dialogue, shards.codec.token_rate)
-        all_seconds += seconds
+    for stored in _spread(shards):
+        all_seconds += weighed_seconds(stored, shards.codec.token_rate)
         try:
+            dialogue = plan.transform(stored, source, pass_number=0)
             plan.encode(dialogue, stage, pass_number=0)
             usable += 1
-            usable_seconds += seconds
+            usable_seconds += weighed_seconds(dialogue, shards.codec.token_rate)
         except UnusableSample as error:
             dropped[str(error)] += 1
         if usable >= (ENOUGH_USABLE if dropped else ENOUGH_IF_NONE_DROPPED) or usable + dropped.total() >= MOST_SAMPLES:
             break
-    if not dropped:
+    if not dropped and usable_seconds == all_seconds:
         return Survey()
     return Survey(
         usable_dialogues=usable / (usable + dropped.total()),
         usable_seconds=usable_seconds / all_seconds,
-        commonest_reason=dropped.most_common(1)[0][0],
+        commonest_reason=max(dropped, key=dropped.__getitem__, default=None),
     )
 
 

@@ -197,14 +197,17 @@ class DrVoice(SpeechModule):
     def _heard(self, clips: list[Clip]) -> list[Tensor] | tuple[Tensor, list[int]]:
         """Returns the clips' frames or, for an encoder that trains, its input and the number of each clip's frames."""
         encoder = self.parts.encoder
-        cache = self.layout.cache
         if self.parts.trains_encoder:  # with no clip it hears one empty window, since ranks move in step
             blank = (1, encoder.feature_extractor.feature_size, encoder.feature_extractor.nb_max_frames)
             features = torch.cat([encoder.features(clip) for clip in clips]) if clips else torch.zeros(blank)
             return features.to(self.device, non_blocking=True), [encoder.frame_count(clip) for clip in clips] or [0]
-        if cache is None:
-            return [encoder.frames(clip) for clip in clips]
-        return [cache.fetch(self.layout.cache_path(clip), partial(encoder.frames, clip), self.device) for clip in clips]
+        return [self._frames(clip) for clip in clips]
+
+    def _frames(self, clip: Clip) -> Tensor:
+        compute = partial(self.parts.encoder.frames, clip)
+        cache = self.layout.cache
+        path = self.layout.cache_path(clip)
+        return cache.fetch(path, compute, self.device) if cache and path else compute()
 
     def stacks(self) -> dict[str, Sequence[nn.Module]]:
         network = self.network

@@ -12,6 +12,7 @@ from torch import nn
 
 from voicegraft.component import Component, class_path, from_plain, resolve_class, to_plain
 from voicegraft.datamodules import DialogueDataModule, RowLayout
+from voicegraft.datamodules.sources import local_shards
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import ModelCard, Sampling, SavedModel, SpeechModel
 from voicegraft.generation.card import JudgeChoice, TrainingSetup
@@ -174,7 +175,7 @@ class SaveableModule(LightningModule, NetworkBuilder):
             stage=self.stage,
             seed=global_seed(),
             rows={name: data.hparams[name] for name in ROW_SETTINGS},
-            val_data=data.local_val_shards(),
+            val_data=local_shards(data.val),
         )
         return replace(
             card,

@@ -73,6 +73,7 @@ def test_the_page_on_extending(tmp_path, monkeypatch):
     run_page("extending.md")
     assert [dialogue.turns[1].content for dialogue in ShardSet.open("shards")] == ["good morning", "thank you"]
     assert soundfile.info(tmp_path / "reply.wav").samplerate == 16000
+    assert checkpoint_steps(Path("runs/augmented")) == [2]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -18,6 +18,7 @@ class Clip:
     data: bytes
     audio_format: AudioFormat
     seconds: float
+    is_transformed: bool = False  # it may differ on each pass, so no cache keeps what is computed from it
 
     @classmethod
     def from_audio(cls, audio: Audio, audio_format: AudioFormat = "flac") -> "Clip":
@@ -27,6 +28,10 @@ class Clip:
     @cached_property
     def audio(self) -> Audio:
         return read_audio(self.data)
+
+    @property
+    def is_decoded(self) -> bool:
+        return "audio" in vars(self)
 
 
 @dataclass(frozen=True)

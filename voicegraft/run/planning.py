@@ -11,6 +11,7 @@ from torch import nn
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.storage import StorageError
 from voicegraft.datamodules import DialogueDataModule
+from voicegraft.datamodules.mixing import require_valid_weights, weights_in
 from voicegraft.errors import VoicegraftError
 from voicegraft.lightning_modules import SpeechModule
 from voicegraft.pretrained import weights_fingerprint
@@ -83,8 +84,9 @@ def _data_mix(
         else {"missing": data.train[name].shards}
         for name, shards in sources.items()
     }
+    require_valid_weights(data.weights, stages)
     for name, stage in stages.items():
-        weights = {source: stage.weights.get(source, data.train[source].weight) for source in sources}
+        weights = weights_in(stage, data.weights)
         for source, weight in weights.items():
             described[source][f"share_in_{name}"] = round(weight / sum(weights.values()), 4)
     if not all(sources.values()):

@@ -76,6 +76,7 @@ def _complete_the_recipe(recipe: dict[str, Any]) -> None:
     if "llm" in model:
         model["lora"] = None
     recipe["data"]["class_path"] = "voicegraft.datamodules.DialogueDataModule"
+    recipe["data"]["transforms"] = []
     for stage in recipe["stages"].values():
         stage |= {"lr_scale": {}, "frozen": []}
 

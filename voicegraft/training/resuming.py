@@ -51,6 +51,7 @@ TAKE_EFFECT = (
     "data.judge",
     "data.language",
     "data.skip_ids",
+    "data.transforms",
     "model.init_args.*.init_args.name",  # the frozen weights are compared instead of their location
     "model.init_args.*.init_args.revision",
     "model.init_args.codec*",
@@ -82,17 +83,38 @@ class Change(NamedTuple):
 
 def changes_to_the_result(saved: Recipe, recipe: Recipe) -> list[Change]:
     """Returns the changes after which further steps would differ from those of the saved recipe."""
+    saved = _with_named_sources(saved)
+    recipe = _with_named_sources(recipe)
     changes = [change for change in _differences(saved, recipe) if not change.is_among(LEAVE_THE_RESULT)]
     if list(saved["stages"]) != list(recipe["stages"]):
         changes.append(Change("stages.*", list(saved["stages"]), list(recipe["stages"])))
-    # A lone source is its location.
-    return [change for change in changes if change.name != "data.train" or isinstance(change.new, dict)]
+    if saved["data"]["train"].keys() != recipe["data"]["train"].keys():
+        changes.append(Change("data.train", list(saved["data"]["train"]), list(recipe["data"]["train"])))
+    return changes
+
+
+def _with_named_sources(recipe: Recipe) -> Recipe:
+    """Returns the recipe with a lone source as the table that it stands for."""
+    train = recipe["data"]["train"]
+    return (
+        recipe if isinstance(train, dict) else recipe | {"data": recipe["data"] | {"train": {"train": {"weight": 1}}}}
+    )
 
 
 def require_continuable(saved: Recipe, recipe: Recipe, lengths: Mapping[str, int], step: int) -> None:
     """Refuses changes that cannot take effect. `saved` and `lengths` are the checkpoint's recipe and stage lengths."""
     refused = [str(change) for change in changes_to_the_result(saved, recipe) if not change.is_among(TAKE_EFFECT)]
-    refuse_changes([*refused, *_changes_to_the_past(saved["stages"], recipe["stages"], lengths, step)])
+    # A source that came or went has no past in this run, or needs none.
+    stayed = _with_named_sources(saved)["data"]["train"].keys() & _with_named_sources(recipe)["data"]["train"].keys()
+    old, new = (_with_weights_of(stayed, each["stages"]) for each in (saved, recipe))
+    refuse_changes([*refused, *_changes_to_the_past(old, new, lengths, step)])
+
+
+def _with_weights_of(sources: set[str], stages: Recipe) -> Recipe:
+    return {
+        name: stage | {"weights": {source: weight for source, weight in stage["weights"].items() if source in sources}}
+        for name, stage in stages.items()
+    }
 
 
 def require_stage_not_cut(lengths: Mapping[str, int], schedule: Schedule, step: int) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from voicegraft.backbones import Modality, Passage
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
-from voicegraft.datamodules.batch import Batch, RowLayout
+from voicegraft.datamodules.batch import Batch, RowLayout, restarting_positions, run_lengths
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
@@ -70,6 +70,18 @@ class DrVoiceBatch(Batch):
     inputs: LLMInputs
     targets: Targets
 
+    def outline(self) -> dict[str, list[str]]:
+        labels = np.full(len(self.inputs.token_ids), "prompt_text", dtype=object)
+        labels[self.inputs.heard_at.numpy()] = "user_speech"
+        labels[self.targets.text_at.numpy() + 1] = "reply_text"
+        labels[self.inputs.grouped_at.numpy()] = "reply_text_and_speech"
+        masks = np.split(labels, np.cumsum(self.lengths)[:-1])
+        has_speech = len(self.inputs.grouped_at) > 0
+        return {
+            "modality": [f"{name}: {run_lengths(mask)}" for name, mask in zip(self.patterns, masks, strict=True)],
+            "audio_positions": [restarting_positions(self.targets.turn_lengths)] if has_speech else [],
+        }
+
 
 class DrVoiceLayout(RowLayout):
     """Turns dialogues into scripts, each in a pattern drawn by weight, and rows of those into batches."""
@@ -123,12 +135,13 @@ class DrVoiceLayout(RowLayout):
         script.speech += speech
         script.turn_lengths.append(len(speech))
 
-    def cache_path(self, clip: Clip) -> str:
-        return self.cache.path(clip.data) if self.cache else ""
+    def cache_path(self, clip: Clip) -> str | None:
+        """Returns the file of a clip's frames, or None if they are not cached."""
+        return self.cache.path(clip.data) if self.cache and not clip.is_transformed else None
 
     def preload(self, row: Row) -> None:
         for clip in (clip for (example,) in row for clip in example.encoding.content.clips):
-            if not os.path.exists(self.cache_path(clip)):
+            if not os.path.exists(self.cache_path(clip) or ""):
                 _ = clip.audio
 
     def collate(self, rows: list[Row]) -> DrVoiceBatch:

@@ -16,7 +16,7 @@ from torch import Tensor
 from voicegraft.backbones import Backbone, Modality, Passage
 from voicegraft.backbones.passage import Grid
 from voicegraft.corpus.dialogue import Dialogue, Turn
-from voicegraft.datamodules.batch import Batch, RowLayout
+from voicegraft.datamodules.batch import Batch, RowLayout, restarting_positions, run_lengths
 from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
@@ -76,6 +76,13 @@ class PrimeBatch(Batch):
     def modality(self) -> Tensor:
         """Labels each backbone position, [rows, positions], with its `Modality`."""
         return Grid.pack([[context.passage for context in row] for row in self.contexts]).modality
+
+    def outline(self) -> dict[str, list[str]]:
+        masks = [context.passage.modality for row in self.contexts for context in row]
+        return {
+            "modality": [run_lengths(Modality(kind).name.lower() for kind in mask) for mask in masks],
+            "audio_positions": [restarting_positions(self.span_lengths)],
+        }
 
 
 class PrimeLayout(RowLayout):
@@ -144,9 +151,9 @@ class PrimeLayout(RowLayout):
 
     def cache_path(self, context: Context) -> str | None:
         """Returns the file of a context's taps, or None if they are not cached."""
-        if self.cache is None or not context.is_fixed:
-            return None
         passage = context.passage
+        if self.cache is None or not context.is_fixed or any(clip.is_transformed for clip in passage.clips):
+            return None
         return self.cache.path(repr((passage.token_ids, passage.modality)).encode(), *(c.data for c in passage.clips))
 
     def preload(self, row: Row) -> None:
