@@ -2,11 +2,13 @@
 
 import math
 import shlex
+from itertools import count
 from pathlib import Path
+from typing import Any
 
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 
-from voicegraft.callbacks.base import StepCallback
+from voicegraft.callbacks.base import StepCallback, speech_module
 from voicegraft.datamodules import Batch
 from voicegraft.errors import VoicegraftError
 from voicegraft.files import write_json
@@ -29,11 +31,33 @@ class FiniteGuard(StepCallback):
         data = module.data
         losses = [item for part in data.ranks.gather(module.sample_losses()) for item in part]
         suspects = sorted({name for name, value in losses if not math.isfinite(value)} or {name for name, _ in losses})
-        path = Path(trainer.default_root_dir, f"skip_ids-step-{trainer.global_step}.json")
-        data.ranks.from_first(lambda: write_json(path, sorted({*suspects, *data.skip_ids})))
+        path = data.ranks.from_first(lambda: _write_ids(trainer, sorted({*suspects, *data.skip_ids})))
         more = f" and {len(suspects) - IDS_SHOWN} more" if len(suspects) > IDS_SHOWN else ""
+        is_everywhere = len(losses) > 1 and not any(math.isfinite(value) for _, value in losses)
+        doubt = (
+            " No sample of the step is sound, so look at the optimizer and the rates first." if is_everywhere else ""
+        )
         raise VoicegraftError(
             f"Step {trainer.global_step} has a non-finite {'gradient' if math.isfinite(loss) else 'loss'}, from "
-            f"the samples {suspects[:IDS_SHOWN]}{more}. The last checkpoint is untouched. To continue without them, "
-            f"add: --data.skip_ids {shlex.quote(str(path))}"
+            f"the samples {suspects[:IDS_SHOWN]}{more}.{doubt} The last checkpoint is untouched. To continue without "
+            f"them, add: --data.skip_ids {shlex.quote(str(path))}"
         )
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """An optimizer can spoil the weights in a step whose loss and gradient were sound."""
+
+        def require_finite_weights() -> None:
+            if spoilt := [name for name, weight in checkpoint["state_dict"].items() if not weight.isfinite().all()]:
+                raise VoicegraftError(
+                    f"By step {trainer.global_step}, {spoilt[0]} is not finite, so nothing was saved. The last "
+                    "checkpoint is untouched. Look at the optimizer's settings and the rates."
+                )
+
+        speech_module(pl_module).data.ranks.from_first(require_finite_weights)
+
+
+def _write_ids(trainer: Trainer, ids: list[str]) -> Path:
+    names = (f"skip_ids-step-{trainer.global_step}{f'-{number}' if number > 1 else ''}.json" for number in count(1))
+    path = next(path for name in names if not (path := Path(trainer.default_root_dir, name)).exists())
+    write_json(path, ids)
+    return path

@@ -27,11 +27,13 @@ from voicegraft.evaluation.measures import Match
 from voicegraft.names import language_code
 from voicegraft.speech_codecs import CodecIdentity
 from voicegraft.training import trainer_settings
+from voicegraft.training.hooks import require_super_calls
 from voicegraft.training.ranks import Ranks
 from voicegraft.training.schedule import Schedule, Stage
 from voicegraft.training.trainer_settings import option
 
 MOST_DEFAULT_LANES = 64
+WORKING_HOOKS = ("setup", "on_before_batch_transfer", "teardown", "on_exception", "state_dict", "load_state_dict")
 
 
 class DataStop(VoicegraftError):
@@ -103,6 +105,7 @@ class DialogueDataModule(LightningDataModule):
                 dialogue, or None to leave it out.
         """
         super().__init__()
+        require_super_calls(type(self), DialogueDataModule, WORKING_HOOKS)
         self.save_hyperparameters(ignore="transforms", logger=False)
         self.transforms = list(transforms or ())
         if not all(map(callable, self.transforms)):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -31,13 +32,20 @@ from voicegraft.seeding import stable_seed
 from voicegraft.speech_codecs import Codec
 from voicegraft.training import trainer_settings
 from voicegraft.training.checkpoint_files import NETWORK_PREFIX, Checkpoint, verify_checkpoint
+from voicegraft.training.hooks import require_super_calls
 from voicegraft.training.migrations import CHECKPOINT_KEY, FORMAT_VERSION, migrate_checkpoint
-from voicegraft.training.optimizers import StageLR, new_optimizer, require_usable_optimizer
+from voicegraft.training.optimizers import StageLR, new_optimizer, require_usable_optimizer, step_on_plateau
 from voicegraft.training.resuming import Recipe, require_continuable, require_stage_not_cut
 from voicegraft.training.schedule import Stage, with_inherited_block_sizes
-from voicegraft.training.strategies import FSDP2, ShardingStrategy
+from voicegraft.training.strategies import FSDP2
 from voicegraft.training.trainer_settings import is_trial
 from voicegraft.training.weight_access import WeightAccess
+
+WORKING_HOOKS = (
+    *("setup", "on_fit_start", "on_train_start", "on_save_checkpoint", "on_load_checkpoint"),
+    *("on_train_batch_start", "training_step", "on_after_backward", "on_before_optimizer_step", "optimizer_step"),
+    *("on_validation_epoch_start", "on_validation_epoch_end"),
+)
 
 
 class SpeechModule(SaveableModule):
@@ -68,6 +76,7 @@ class SpeechModule(SaveableModule):
             compile_layers: Whether `torch.compile` runs on the layers. By default it does on a GPU.
         """
         super().__init__(codec, optimizer, speech_sampling)
+        require_super_calls(type(self), SpeechModule, WORKING_HOOKS)
         self.activation_checkpointing = activation_checkpointing
         self.compile_layers = compile_layers
         self.run_settings: Recipe = {}  # what a `Run` adds to the recipe in checkpoints
@@ -162,6 +171,8 @@ class SpeechModule(SaveableModule):
 
     def on_fit_start(self) -> None:
         trainer = self.trainer
+        if trainer.current_epoch and not self._resumed:
+            raise VoicegraftError("This Trainer has ended its run. To go on, give a new one a checkpoint as ckpt_path.")
         schedule = self.data.schedule
         self._follows_stages = require_usable_optimizer(trainer, self.strategy.optimizer, schedule)
         if not self._follows_stages and trainer.is_global_zero:
@@ -172,8 +183,7 @@ class SpeechModule(SaveableModule):
         if self._resumed:
             self._resume_optimizer(self._resumed)
             self._resumed = None
-        is_alone = trainer.world_size == 1 and not isinstance(trainer.strategy, ShardingStrategy)
-        self._freezer.start(self, is_alone)
+        self._freezer.start(self, is_alone=isinstance(trainer.strategy, SingleDeviceStrategy))
         self._tables["train"] = LossTable(list(self.data.train), self.terms).to(self.device)
         for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
             logger.log_hyperparams(self.recipe(self.data, self._stages))
@@ -305,6 +315,8 @@ class SpeechModule(SaveableModule):
         losses = table.take()
         if losses.by_term:
             self.log_agreed({"val/loss": self.validation_loss(losses), **losses.details("val")})
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            step_on_plateau(self.trainer)
 
     def log_agreed(self, metrics: Mapping[str, float]) -> None:
         """Logs a validation's results, which every rank must give alike, at the optimizer's step."""

@@ -62,10 +62,11 @@ class StageFreezer:
             module.get_submodule(name).training = False
         if self._is_alone:
             optimized = dict(self._optimized)
-            self._switched_off = [name for name in self._switched_off if name not in optimized]
-            for name, weight in self._optimized:
-                weight.requires_grad_(part_of(name) not in parts)
-            self._switched_off += [name for name in optimized if part_of(name) in parts]
+            # Only what we switched off comes back on, so a weight that a callback froze stays frozen.
+            for name in [name for name in self._switched_off if name in optimized and part_of(name) not in parts]:
+                optimized[name].requires_grad_(True)
+                self._switched_off.remove(name)
+            self._switch_off(module, parts)
             self._expected = [
                 (name, weight, part_of(name) not in parts if name in optimized else trains)
                 for name, weight, trains in self._expected

@@ -143,3 +143,10 @@ def test_a_later_failure_of_sampling_costs_no_training(tmp_path, options, monkey
     sampled = ["--samples.count=1", "--samples.max_seconds=0.2", "--trainer.val_check_interval=2"]
     assert result("fit", *options, *sampled, "--run_dir", tmp_path)["state"] == "finished"
     assert capsys.readouterr().err.count("the decoder died") == 3
+
+
+def test_the_file_of_ids_replaces_no_other(tmp_path, options):
+    (mine := tmp_path / "skip_ids-step-1.json").write_text("mine")
+    poison = [f"--trainer.callbacks+={PROBES}.NanGradient"]
+    assert "skip_ids-step-1-2.json" in refusal("fit", *options, "--run_dir", tmp_path, *poison)
+    assert mine.read_text() == "mine"

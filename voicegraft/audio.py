@@ -66,7 +66,7 @@ class Audio:
             soundfile.write(buffer, samples, self.rate, format="FLAC", subtype="PCM_16")
         return buffer.getvalue()
 
-    def save_wav(self, path: Path, signature: str | None = None) -> None:
+    def save_wav(self, path: str | Path, signature: str | None = None) -> None:
         """Writes 16-bit WAV. With a `signature`, `is_signed_wav` knows the file until its sound is changed."""
         buffer = io.BytesIO()
         soundfile.write(buffer, self._within_full_scale().numpy(), self.rate, format="WAV", subtype="PCM_16")
@@ -74,7 +74,7 @@ class Audio:
             buffer.seek(0)
             with soundfile.SoundFile(buffer, "r+") as sound:  # the tags go last, so the header keeps its usual 44 bytes
                 sound.comment = _seal(sound, signature)
-        with atomic_write(path) as partial:
+        with atomic_write(Path(path)) as partial:
             partial.write_bytes(buffer.getvalue())
 
 

@@ -1,5 +1,6 @@
 """One job of a run: start it or continue it, and leave the run folder saying how it ended."""
 
+import os
 import signal
 import subprocess
 import traceback
@@ -72,6 +73,9 @@ class Run:
     hang_minutes: float = 30.0
 
     def __post_init__(self) -> None:
+        if not str(self.run_dir).strip() or "://" in str(self.run_dir):
+            raise VoicegraftError(f"--run_dir must be a folder on a file system with locks, not {self.run_dir!r}.")
+        self.run_dir = os.path.expanduser(self.run_dir)
         self.folder = RunFolder(Path(self.run_dir))
         # What the parts cannot say of themselves. `voicegraft fit` replaces it by its whole recipe.
         self.recipe: Recipe = to_plain({setting.name: getattr(self, setting.name) for setting in fields(self)})

@@ -1,6 +1,7 @@
 """The optimizer that a recipe names, and the scheduler that makes it follow the stages."""
 
 import inspect
+import sys
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -68,6 +69,11 @@ class StageLR(LambdaLR):
         def rate(part: str | None, steps_taken: int) -> float:
             return schedule.learning_rate(first_step + steps_taken, part)
 
+        if len({group["lr"] for group in optimizer.param_groups}) > 1:
+            raise VoicegraftError(
+                'The stages would replace the rates that the optimizer\'s groups have. Give each group a "part" '
+                "instead, and the stages an lr_scale for it."
+            )
         for group in optimizer.param_groups:
             group["initial_lr"] = 1.0  # which LambdaLR multiplies by the function's value
         super().__init__(optimizer, [partial(rate, group.get("part")) for group in optimizer.param_groups])
@@ -87,12 +93,17 @@ def require_usable_optimizer(trainer: Trainer, optimizer: Optimizer, schedule: S
     if len(trainer.optimizers) != 1 or not trainer.lightning_module.automatic_optimization:
         raise VoicegraftError("`configure_optimizers` must give one optimizer, for automatic optimization.")
     for config in trainer.lr_scheduler_configs:
-        if config.interval != "step":
+        if config.reduce_on_plateau:
+            if not trainer.enable_validation:
+                raise VoicegraftError("ReduceLROnPlateau acts after each validation, and this run has none.")
+            config.frequency = sys.maxsize  # so that Lightning leaves it to `step_on_plateau`
+        elif config.interval != "step":
             raise VoicegraftError(
                 f"{type(config.scheduler).__name__} would never act, since a run is one epoch. "
                 'Give it "interval": "step" in `configure_optimizers`.'
             )
-        config.frequency *= trainer.accumulate_grad_batches
+        else:
+            config.frequency *= trainer.accumulate_grad_batches
     follows_stages = any(isinstance(config.scheduler, StageLR) for config in trainer.lr_scheduler_configs)
     scheduled_parts = {group.get("part") for group in optimizer.param_groups} if follows_stages else set()
     optimized = {name for name, weight in trainer.lightning_module.named_parameters() if weight.requires_grad}
@@ -106,3 +117,13 @@ def require_usable_optimizer(trainer: Trainer, optimizer: Optimizer, schedule: S
         if isinstance(trainer.strategy, DeepSpeedStrategy) and held_by_rate - scheduled_parts:
             raise VoicegraftError(f"stages.{name}.frozen cannot be used under zero2 with an optimizer of your own.")
     return follows_stages
+
+
+def step_on_plateau(trainer: Trainer) -> None:
+    """Shows a validation's result to each `ReduceLROnPlateau`. Lightning would do so only as the one epoch ends."""
+    for config in trainer.lr_scheduler_configs:
+        if config.reduce_on_plateau:
+            if config.monitor not in trainer.callback_metrics:
+                raise VoicegraftError(f"ReduceLROnPlateau monitors {config.monitor}, which nothing has logged.")
+            values = trainer.callback_metrics
+            config.scheduler.step(trainer.strategy.broadcast(float(values[config.monitor])))  # type: ignore[arg-type]

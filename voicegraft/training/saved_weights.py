@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _PRETRAINED = "voicegraft_is_pretrained"
@@ -26,6 +27,7 @@ class SavedWeights:
         self.tied = {name: first_names[weight] for name, weight in all_names if name != first_names[weight]}
         self.pretrained = {name for weight, name in first_names.items() if getattr(weight, _PRETRAINED, False)}
         self.left_out = set(self.pretrained)
+        self._checksums = {name: _checksum(weight) for weight, name in first_names.items() if name in self.pretrained}
         module.register_state_dict_post_hook(_drop_unsaved)
         module.register_load_state_dict_pre_hook(_fill_in_unsaved)
 
@@ -33,11 +35,25 @@ class SavedWeights:
         """Saves these weights from now on."""
         self.left_out.difference_update(names)
 
+    def keep_changed(self, module: nn.Module) -> None:
+        """Saves from now on each frozen weight that something, such as a callback, has written to."""
+        weights = {name: weight for name, weight in module.named_parameters() if name in self.left_out}
+        self.keep([name for name, weight in weights.items() if _checksum(weight) != self._checksums[name]])
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "SavedWeights":
         return self  # an averaged copy must save whatever its original does
 
 
+def _checksum(weight: Any) -> int:
+    """Sums the weight's bits as bf16, which is the same on any device and after ZeRO-2 has cast it."""
+    if weight.is_meta:
+        return 0
+    whole = weight.full_tensor() if hasattr(weight, "full_tensor") else weight  # FSDP2 holds a share on each rank
+    return int(whole.detach().bfloat16().view(torch.int16).sum(dtype=torch.int32))
+
+
 def _drop_unsaved(module: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    module.saved_weights.keep_changed(module)
     for name in (*module.saved_weights.tied, *module.saved_weights.left_out):
         state.pop(prefix + name, None)
 
