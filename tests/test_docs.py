@@ -37,7 +37,7 @@ def test_the_page_on_training_from_python(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     run_page("python.md")
-    assert soundfile.info("hello.wav").duration > 0 and checkpoint_steps(Path("runs/mine")) == [6, 4, 2]
+    assert soundfile.info("hello.wav").duration > 0 and checkpoint_steps(Path("runs/mine")) == [6, 4, 3, 2]
 
 
 def test_the_readmes_python_lines_train_a_model_that_loads(tmp_path, monkeypatch):
