@@ -18,6 +18,8 @@ from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.generation import ReplyOptions, SpeechModel, load_model
 from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
 
+COLUMN_ROLES = ("audio", "text", "tokens", "speaker", "id")
+
 
 class Launcher(NamedTuple):
     """The environment variables by which a launcher tells each process which one it is."""
@@ -84,6 +86,26 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", choices=["tts", "asr", "echo"], help="what to make of lone utterances")
     parser.add_argument("--root", type=Path, metavar="DIR", help="where relative paths start (default: beside INPUT)")
     parser.add_argument("--encoding", type=_encoding, default="utf-8", help="of text files (default: %(default)s)")
+    parser.add_argument(
+        "--columns",
+        type=_columns,
+        default={},
+        metavar="ROLE=NAME,...",
+        help="a table's columns or a tar's members, as in audio=file_name,text=sentence. "
+        f"The roles are {', '.join(COLUMN_ROLES)} (default: recognised by their usual names)",
+    )
+
+
+def _columns(text: str) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    for pair in text.split(","):
+        role, _, name = (part.strip() for part in pair.partition("="))
+        if role not in COLUMN_ROLES or not name:
+            raise argparse.ArgumentTypeError(f"{pair!r} is not ROLE=NAME, with a role of {', '.join(COLUMN_ROLES)}")
+        if role in columns:
+            raise argparse.ArgumentTypeError(f"the role {role} is given twice")
+        columns[role] = name
+    return columns
 
 
 def _encoding(name: str) -> str:
@@ -105,6 +127,7 @@ def input_records(
         task=options.task,
         root=options.root,
         encoding=options.encoding,
+        columns=options.columns,
         instruction=instruction,
         needs_replies=needs_replies,
         codec_is_named=codec_is_named,

@@ -1,8 +1,8 @@
 """What every importer provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Set
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -23,6 +23,7 @@ class ImportOptions:
     task: Task | None = None
     root: Path | None = None
     encoding: str = "utf-8-sig"
+    columns: Mapping[str, str] = field(default_factory=dict)  # for a role, such as text, the column or tar member
     instruction: str | None = None
     needs_replies: bool = True  # False when a model is to write them
     codec_is_named: bool = True
