@@ -25,6 +25,7 @@ LARGEST_KERNEL = 2**23
 BLOCK_SAMPLES = 2**22
 OPUS_BIT_RATE = 12_000
 LENGTH_SLACK_SECONDS = 0.25  # manifests round their durations, and lossy formats pad
+AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "webm", "sph", "aiff", "aif")
 AudioFormat = Literal["flac", "opus"]
 Downmix = Callable[[np.ndarray, int], np.ndarray]  # [frames, channels] at a rate, to [frames]
 

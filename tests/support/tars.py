@@ -1,0 +1,46 @@
+"""Tars as other people write them, with `webdataset.TarWriter`."""
+
+import io
+import random
+
+import soundfile
+import webdataset
+
+from tests.support import WORDS, speech, tone
+
+TONES = "--codec=tests.support.ToneCodec"
+
+
+def recording(seconds=0.5, rate=16000, pitch=440, container="WAV"):
+    buffer = io.BytesIO()
+    soundfile.write(buffer, tone(seconds, rate, pitch).samples.numpy(), rate, format=container)
+    return buffer.getvalue()
+
+
+def write_tar(path, samples):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with webdataset.TarWriter(str(path), mtime=0) as tar:
+        for sample in samples:
+            tar.write(sample)
+    return path
+
+
+def chat_sample(key, spoken=True):
+    """One exchange with the tokens of `ToneCodec`. With `spoken`, the user speaks, in a WAV file at 22,050 Hz."""
+    rng = random.Random(key)
+    prompt, reply = (" ".join(rng.choices(WORDS, k=rng.randint(1, 4))) for _ in range(2))
+    user = {"role": "user", "transcript" if spoken else "content": prompt}
+    sample = {
+        "__key__": key,
+        "json": {"messages": [user, {"role": "assistant", "content": reply}]},
+        "npy": speech(rng.randint(5, 40), rng.randrange(2**31)).numpy(),
+    }
+    return sample | ({"wav": recording(0.3, 22050, rng.randint(200, 2000))} if spoken else {})
+
+
+def foreign_tars(folder, tars=3, samples=20):
+    """Writes `part-000.tar` and so on, in which every other user speaks. Returns their brace pattern."""
+    for tar in range(tars):
+        made = (chat_sample(f"{folder.name}/{tar}-{number}", spoken=bool(number % 2)) for number in range(samples))
+        write_tar(folder / f"part-{tar:03d}.tar", made)
+    return f"{folder}/part-{{000..{tars - 1:03d}}}.tar"
