@@ -3,8 +3,9 @@
 import hashlib
 import io
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Literal
 
@@ -25,9 +26,17 @@ LARGEST_KERNEL = 2**23
 BLOCK_SAMPLES = 2**22
 OPUS_BIT_RATE = 12_000
 LENGTH_SLACK_SECONDS = 0.25  # manifests round their durations, and lossy formats pad
-AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "webm", "sph", "aiff", "aif")
+AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "webm", "sph", "aiff", "aif")
 AudioFormat = Literal["flac", "opus"]
-Downmix = Callable[[np.ndarray, int], np.ndarray]  # [frames, channels] at a rate, to [frames]
+SEEK_LEAD_SECONDS = 1  # a lossy decoder needs some sound before the place that was asked for
+DEMUXER_OPTIONS = {
+    # Playlists and scripts are not among these containers, and no file or URL may be opened on a container's behalf.
+    "format_whitelist": "wav,w64,aiff,au,caf,nistsphere,flac,mp3,aac,ogg,mov,matroska",
+    "protocol_whitelist": "none",
+    # FFmpeg searches the first packets of 16-bit WAV for a compressed stream, which takes longer than reading them.
+    "max_probe_packets": "0",
+    "max_size": str(2**14),  # bytes of a WAV packet
+}
 
 
 @dataclass(frozen=True)
@@ -49,7 +58,7 @@ class Audio:
             frames = [*resampler.resample(_frame(self.samples.numpy(), self.rate)), *resampler.resample(None)]
             return torch.cat([torch.zeros(0), *(torch.from_numpy(frame.to_ndarray()[0]) for frame in frames)])
         with torch.autocast("cpu", enabled=False):
-            return torchaudio.functional.resample(self.samples, self.rate, rate)
+            return _resampler(self.rate, rate, self.samples.dtype, self.samples.device)(self.samples)
 
     def _within_full_scale(self) -> Tensor:
         # Resampling overshoots on loud clips, and integer formats would clip that.
@@ -77,6 +86,13 @@ class Audio:
                 sound.comment = _seal(sound, signature)
         with atomic_write(Path(path)) as partial:
             partial.write_bytes(buffer.getvalue())
+
+
+@lru_cache(maxsize=4)
+def _resampler(old_rate: int, new_rate: int, dtype: torch.dtype, device: torch.device) -> torch.nn.Module:
+    """Building the filter takes longer than applying it to a sentence."""
+    with torch.inference_mode(False):
+        return torchaudio.transforms.Resample(old_rate, new_rate, dtype=dtype).to(device)
 
 
 def _seal(sound: soundfile.SoundFile, signature: str) -> str:
@@ -108,79 +124,114 @@ def read_audio(
     channel: int | None = None,
     may_be_shorter: bool = False,
 ) -> Audio:
-    """Reads a file, or a stretch of it that is found by seeking. Channels are averaged unless one is named."""
+    """Reads a file, or a stretch of it that is found by seeking. Channels are averaged unless one is named.
+
+    FFmpeg decodes every format. It tells the format by the contents, and reads on past a length that is too short.
+    """
     name = "the audio" if isinstance(source, bytes) else str(source)
-
-    def mono(block: np.ndarray, rate: int) -> np.ndarray:
-        """It works block by block, so that many channels take no more memory than one."""
-        if rate not in RATES:
-            raise VoicegraftError(f"{name} has a sample rate of {rate} Hz, outside {RATES.start} to {RATES.stop}")
-        if channel is not None and not 0 <= channel < block.shape[1]:
-            raise VoicegraftError(f"{name} has no channel {channel}")
-        if channel is None and block.shape[1] > 1:
-            return block.mean(axis=1)
-        return np.ascontiguousarray(block[:, channel or 0])
-
     wanted = min(MAX_CLIP_SECONDS + 1, duration or MAX_CLIP_SECONDS + 1)
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-            header = file.read(8)
-            file.seek(0)
-            if container := _container(header):
-                audio = _demux(file, container, start=start, seconds=wanted, mono=mono)
-            else:
-                audio = _read(file, start=start, seconds=wanted, mono=mono)
+            audio = _decode(file, start=start, seconds=wanted, channel=channel)
+    except VoicegraftError as error:
+        raise VoicegraftError(f"{name} {error}") from error
     except FileNotFoundError as error:
         raise VoicegraftError(f"{name} does not exist") from error
-    except (soundfile.LibsndfileError, av.FFmpegError, OSError, ValueError, IndexError, OverflowError) as error:
-        raise VoicegraftError(f"{name} is not readable wav, flac, mp3, ogg, opus, m4a or webm") from error
+    except (av.FFmpegError, OSError, ValueError, IndexError, OverflowError) as error:
+        raise VoicegraftError(f"{name} is not readable wav, flac, mp3, ogg, opus, m4a, webm or sph") from error
     if duration and not may_be_shorter and audio.seconds < wanted - LENGTH_SLACK_SECONDS:
         raise VoicegraftError(f"{name} ends before {start + duration:g} s")
     if audio.seconds > MAX_CLIP_SECONDS:
         raise VoicegraftError(f"{name} is longer than {MAX_CLIP_SECONDS} s; split it into turns")
     if not len(audio.samples):
         raise VoicegraftError(f"{name} holds no sound")
-    if header[:4] != b"fLaC" and not np.isfinite(audio.samples.numpy()).all():  # FLAC holds only integers
+    if not np.isfinite(audio.samples.numpy()).all():
         raise VoicegraftError(f"{name} holds samples that are not numbers")
     return audio
 
 
-def _container(header: bytes) -> str | None:
-    """Returns FFmpeg's name for the container of m4a or webm, which libsndfile cannot read."""
-    if header[4:] == b"ftyp":
-        return "mov"
-    return "matroska" if header[:4] == b"\x1aE\xdf\xa3" else None
-
-
-def _read(file: IO[bytes], *, start: float, seconds: float, mono: Downmix) -> Audio:
-    with soundfile.SoundFile(file) as sound:
-        if start:
-            sound.seek(min(round(start * sound.samplerate), sound.frames))
+def _decode(file: IO[bytes], *, start: float, seconds: float, channel: int | None) -> Audio:
+    with av.open(file, "r", container_options=DEMUXER_OPTIONS, metadata_errors="ignore") as container:
+        stream = container.streams.audio[0]
+        if stream.codec_context is None:
+            raise ValueError("FFmpeg has no decoder for it")
+        rate = stream.rate
+        if rate not in RATES:
+            raise VoicegraftError(f"has a sample rate of {rate} Hz, outside {RATES.start} to {RATES.stop}")
+        first = round(start * rate)
+        stop = first + round(seconds * rate)
         parts = [np.zeros(0, np.float32)]
-        block_frames = BLOCK_SAMPLES // sound.channels
-        left = min(round(seconds * sound.samplerate), sound.frames)
-        while left and len(block := sound.read(min(left, block_frames), dtype="float32", always_2d=True)):
-            parts.append(mono(block, sound.samplerate))
-            left -= len(block)
-        return Audio(torch.from_numpy(parts[-1] if len(parts) <= 2 else np.concatenate(parts)), sound.samplerate)
-
-
-def _demux(file: IO[bytes], container: str, *, start: float, seconds: float, mono: Downmix) -> Audio:
-    """Reads m4a and webm. Naming the container keeps FFmpeg from following a playlist to other files."""
-    with av.open(file, "r", format=container) as opened:
-        stream = opened.streams.audio[0]
-        to_float = av.AudioResampler(format="fltp")
-        if start > 1:
-            opened.seek(round((start - 1) * av.time_base))
-        parts = []
-        first_time = None
-        decoded = 0.0
-        for frame in opened.decode(stream):
-            first_time = (frame.time or 0.0) if first_time is None else first_time
-            parts += [mono(converted.to_ndarray().T, frame.rate) for converted in to_float.resample(frame)]
-            decoded += frame.samples / frame.rate  # counted too, since a file's timestamps may stand still
-            if decoded > start + seconds + 1 or (frame.time or 0.0) > start + seconds:
+        position = 0
+        for position, frame in _frames(container, stream, start):
+            if frame.rate != rate:
+                raise VoicegraftError(f"changes its sample rate from {rate} to {frame.rate} Hz")
+            if position + frame.samples > first:
+                parts.append(_mono(frame, channel)[max(first - position, 0) : max(stop - position, 0)])
+            position += frame.samples
+            if position >= stop:
                 break
-        first = round((start - (first_time or 0.0) * (start > 1)) * stream.rate)
-        samples = np.concatenate(parts)[first : first + round(seconds * stream.rate)]
-        return Audio(torch.from_numpy(samples), stream.rate)
+        if container.format.name == "flac" and position < min(stop, stream.duration or 0):
+            raise VoicegraftError("is cut short or damaged")
+        return Audio(torch.from_numpy(np.concatenate(parts)), rate)
+
+
+def _frames(
+    container: av.container.InputContainer, stream: av.AudioStream, start: float
+) -> Iterator[tuple[int, av.AudioFrame]]:
+    """Yields each frame from a little before `start`, with the number of its first sample in the recording."""
+    assert stream.time_base
+    origin = max(stream.start_time or 0, 0)
+    # FFmpeg only estimates the times in a compressed WAV file, so that is decoded from its beginning.
+    seeks = start > 2 * SEEK_LEAD_SECONDS and (container.format.name != "wav" or stream.codec.name.startswith("pcm_"))
+    if seeks:
+        target = round((start - SEEK_LEAD_SECONDS) / stream.time_base)
+        if container.format.name == "flac" and stream.duration:  # in which a seek past the end fails
+            target = min(target, max(stream.duration - stream.rate, 0))
+        container.seek(origin + target, stream=stream)
+    position = None if seeks else 0
+    for frame in _decoded(container, stream):
+        stated = round(((frame.pts or 0) - origin) * stream.time_base * stream.rate)
+        if position is None:
+            position = stated
+        elif seeks and stream.codec.name == "vorbis" and position < start * stream.rate:
+            position = min(position, stated)  # some of its frames are stamped late
+        yield position, frame
+        position += frame.samples  # counted, since a file's timestamps may stand still
+
+
+def _decoded(container: av.container.InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+    if container.format.name == "flac":
+        stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    for packet in container.demux(stream):
+        try:
+            yield from stream.decode(packet)
+        except av.InvalidDataError:
+            is_tag = container.format.name == "mp3"  # MP3 files that were joined have tags between their frames
+            is_torn_sample = stream.codec.name.startswith("pcm_")
+            if not is_tag and not is_torn_sample:
+                raise
+
+
+def _mono(frame: av.AudioFrame, channel: int | None) -> np.ndarray:
+    """Mixes one frame down, so that many channels take no more memory than one."""
+    channels = frame.layout.nb_channels
+    if channel is not None and not 0 <= channel < channels:
+        raise VoicegraftError(f"has no channel {channel}")
+    stored = frame.to_ndarray()
+    block = (stored.T if frame.format.is_planar else stored.reshape(-1, channels)).astype(np.float32)
+    if stored.dtype.kind == "u":
+        block -= 128
+    if stored.dtype.kind != "f":
+        block /= 2 ** (8 * stored.itemsize - 1)
+    return block.mean(axis=1) if channel is None and channels > 1 else block[:, channel or 0]
+
+
+def read_encoded(data: bytes) -> Audio:
+    """Reads what `Audio.encode` wrote. It uses libsndfile, since FFmpeg decodes Opus only at 48 kHz."""
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as sound:
+            if sound.channels == 1 and 0 < sound.frames <= MAX_CLIP_SECONDS * HEARING_RATE:
+                return Audio(torch.from_numpy(sound.read(dtype="float32")), sound.samplerate)
+    except soundfile.LibsndfileError:
+        pass
+    return read_audio(data)

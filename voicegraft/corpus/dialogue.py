@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from voicegraft.audio import HEARING_RATE, Audio, AudioFormat, read_audio
+from voicegraft.audio import HEARING_RATE, Audio, AudioFormat, read_encoded
 
 Role = Literal["system", "user", "assistant"]
 
@@ -27,7 +27,7 @@ class Clip:
 
     @cached_property
     def audio(self) -> Audio:
-        return read_audio(self.data)
+        return read_encoded(self.data)
 
     @property
     def is_decoded(self) -> bool:
