@@ -85,6 +85,10 @@ def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", help=f"{', '.join(IMPORTERS)} or an importer's class path (default: recognised)")
     parser.add_argument("--task", choices=["tts", "asr", "echo"], help="what to make of lone utterances")
     parser.add_argument("--root", type=Path, metavar="DIR", help="where relative paths start (default: beside INPUT)")
+    add_reading_arguments(parser)
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", type=_encoding, default="utf-8", help="of text files (default: %(default)s)")
     parser.add_argument(
         "--columns",
