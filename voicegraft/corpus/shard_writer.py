@@ -1,9 +1,11 @@
 """Writing dialogues to shards."""
 
+import io
+import tarfile
 import zlib
 from collections.abc import Iterable
 from contextlib import ExitStack
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,15 @@ def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
 
 
+def _tar_bytes(sample: dict[str, str | bytes]) -> bytes:
+    """Returns one sample's members with their headers, so that its checksum needs no second read of the shard."""
+    buffer = io.BytesIO()
+    with webdataset.TarWriter(buffer, encoder=False, mtime=0) as tar:
+        tar.write(sample)
+        size = tar.tarstream.offset
+    return buffer.getvalue()[:size]
+
+
 class ShardWriter(ExitStack):
     """Writes one shard, which appears at `finish`. It never replaces a file that holds something else."""
 
@@ -37,38 +48,35 @@ class ShardWriter(ExitStack):
         self._path = folder / shard_name(number)
         self._number = number
         self._codec = codec
-        self._ends: list[int] = []
+        self._records: list[tuple[int, int, int]] = []  # each sample's offset, size and checksum
         self._audio_seconds = 0.0
         self._unspoken_characters = 0
         with ExitStack() as opened:
             partial = opened.enter_context(atomic_write(self._path, overwrite=False))
-            self._file = opened.enter_context(partial.open("w+b"))
-            self._tar = opened.enter_context(webdataset.TarWriter(self._file, encoder=False, mtime=0))
+            self._file = opened.enter_context(partial.open("wb"))
             self.push(opened.pop_all())
 
     def add(self, dialogue: Dialogue) -> None:
         # WebDataset splits keys at dots, so the original id lives in the JSON member instead.
-        sample = {"__key__": f"{self._number:06d}-{len(self._ends):06d}", **encode_sample(dialogue)}
+        data = _tar_bytes({"__key__": f"{self._number:06d}-{len(self._records):06d}", **encode_sample(dialogue)})
+        self._records.append((self._file.tell(), len(data), zlib.crc32(data)))
         with writing(self._path):
-            self._tar.write(sample)
-        self._ends.append(self._tar.tarstream.offset)
+            self._file.write(data)
         seconds = dialogue.audio_seconds(self._codec.token_rate)
         self._audio_seconds += seconds
         self._unspoken_characters += 0 if seconds else sum(len(turn.as_text or "") for turn in dialogue.turns)
 
     def finish(self) -> ShardSummary:
         with self:
-            self._tar.close()
+            self._file.write(bytes(2 * tarfile.BLOCKSIZE))  # the end of a tar, padded as tarfile does
+            self._file.write(bytes(-self._file.tell() % tarfile.RECORDSIZE))
             size = self._file.tell()
-            self._file.seek(0)
-            spans = pairwise([0, *self._ends])
-            records = [(start, end - start, zlib.crc32(self._file.read(end - start))) for start, end in spans]
-        index = np.array(records, dtype=INDEX_RECORD).tobytes()
+        index = np.array(self._records, dtype=INDEX_RECORD).tobytes()
         with atomic_write(self._path.with_name(index_name(self._path.name)), overwrite=False) as partial:
             partial.write_bytes(index)
         return ShardSummary(
             name=self._path.name,
-            dialogues=len(records),
+            dialogues=len(self._records),
             size=size,
             index_crc32=zlib.crc32(index),
             audio_seconds=round(self._audio_seconds, 3),
