@@ -11,14 +11,12 @@ from typing import NamedTuple
 
 import torch
 
-from voicegraft.corpus.importers import IMPORTERS, ImportOptions, read_records
+from voicegraft.corpus.importers import COLUMN_ROLES, FORMATS, ImportOptions, Tally, read_records
 from voicegraft.corpus.records import BadRow, Record
 from voicegraft.corpus.sharing import MAX_RANKS, Share
 from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.generation import ReplyOptions, SpeechModel, load_model
-from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec
-
-COLUMN_ROLES = ("audio", "text", "tokens", "speaker", "id")
+from voicegraft.speech_codecs import BUILT_IN_CODECS, Codec, CodecIdentity
 
 
 class Launcher(NamedTuple):
@@ -80,9 +78,9 @@ def positive_integer(text: str) -> int:
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="a file or folder")
+    parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="a file, a folder or a brace pattern")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--format", help=f"{', '.join(IMPORTERS)} or an importer's class path (default: recognised)")
+    parser.add_argument("--format", help=f"{', '.join(FORMATS)} or an importer's class path (default: recognised)")
     parser.add_argument("--task", choices=["tts", "asr", "echo"], help="what to make of lone utterances")
     parser.add_argument("--root", type=Path, metavar="DIR", help="where relative paths start (default: beside INPUT)")
     add_reading_arguments(parser)
@@ -103,8 +101,8 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
 def _columns(text: str) -> dict[str, str]:
     columns: dict[str, str] = {}
     for pair in text.split(","):
-        role, _, name = (part.strip() for part in pair.partition("="))
-        if role not in COLUMN_ROLES or not name:
+        role, equals, name = (part.strip() for part in pair.partition("="))
+        if role not in COLUMN_ROLES or not equals:
             raise argparse.ArgumentTypeError(f"{pair!r} is not ROLE=NAME, with a role of {', '.join(COLUMN_ROLES)}")
         if role in columns:
             raise argparse.ArgumentTypeError(f"the role {role} is given twice")
@@ -125,7 +123,10 @@ def input_records(
     *,
     instruction: str | None = None,
     needs_replies: bool = True,
+    codec: CodecIdentity | None = None,
     codec_is_named: bool = True,
+    keeps_splits: bool = False,
+    tally: Tally | None = None,
 ) -> Iterator[Record | BadRow]:
     how = ImportOptions(
         task=options.task,
@@ -134,7 +135,10 @@ def input_records(
         columns=options.columns,
         instruction=instruction,
         needs_replies=needs_replies,
+        codec=codec,
         codec_is_named=codec_is_named,
+        keeps_splits=keeps_splits,
+        tally=tally or Tally(),
     )
     return read_records(options.inputs, options.format, how)
 

@@ -2,6 +2,8 @@
 
 import argparse
 from dataclasses import asdict
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from voicegraft.cli.options import (
@@ -14,9 +16,14 @@ from voicegraft.cli.options import (
     positive_integer,
     valid_text,
 )
+from voicegraft.console import say
+from voicegraft.corpus.importers import Tally
 from voicegraft.corpus.preparation import Preparation
+from voicegraft.corpus.records import Message, Record
 from voicegraft.corpus.shard_writer import DEFAULT_SHARD_SIZE
 from voicegraft.corpus.splitting import HeldOut
+
+CHARACTERS_SHOWN = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +50,18 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     codec = named_codec(options.codec or "mimi")
     if device.type != "cpu":
         codec.to(device)
+    tally = Tally()
+    records = partial(
+        input_records,
+        options,
+        instruction=options.instruction,
+        codec=codec.identity,
+        codec_is_named=bool(options.codec),
+        keeps_splits=True,
+        tally=tally,
+    )
     job = Preparation(
-        records=lambda: input_records(options, instruction=options.instruction, codec_is_named=bool(options.codec)),
+        records=records,
         inputs=[str(path.resolve()) for path in options.inputs],
         out=options.out,
         codec=codec,
@@ -55,4 +72,37 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         held_out=held_out,
         share=share,
     )
-    return asdict(job.run())
+    report = asdict(job.run())
+    if report["finished"]:
+        _show(job.first_records)
+    if len(job.dialogues_by_split) > 1:
+        report["splits"] = job.dialogues_by_split
+    if tally.passed_over:
+        report["passed_over"] = dict(tally.passed_over.most_common())
+    return report
+
+
+def _show(records: list[Record]) -> None:
+    say("The first dialogues, as they were understood:")
+    for record in records:
+        say(f"  {record.id!r}")
+        for message in record.messages:
+            say(f"    {message.role:<9}  {_described(message)}")
+
+
+def _described(message: Message) -> str:
+    texts = {"text": message.content, "transcript": message.transcript, "speaker": message.speaker}
+    parts = [f"{name} {_shortened(text)!r}" for name, text in texts.items() if text]
+    if audio := message.audio:
+        where = audio.content if isinstance(audio.content, Path) else f"in {audio.field!r}"
+        stretch = f" from {audio.start:g} s" if audio.start else ""
+        stretch += f" for {audio.duration:g} s" if audio.duration else ""
+        parts.append(f"audio {where}{stretch}")
+    if message.tokens is not None:
+        is_file = isinstance(message.tokens, Path)
+        parts.append(f"tokens {message.tokens if is_file else _shortened(str(message.tokens))}")
+    return ", ".join(parts)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= CHARACTERS_SHOWN else f"{text[:CHARACTERS_SHOWN]}..."

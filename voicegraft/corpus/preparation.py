@@ -1,6 +1,6 @@
 """`prepare`: shard by shard, so that a job can be killed, continued, and shared among processes.
 
-A first pass over the input, which decodes no audio, deals the rows into shards and takes a digest of each. A finished
+A first pass over the input, which reads no audio, deals the rows into shards and takes a digest of each. A finished
 shard leaves a receipt with that digest. Whichever process finds all the receipts writes the catalogues.
 """
 
@@ -14,9 +14,11 @@ from typing import Any
 
 from voicegraft.audio import AudioFormat
 from voicegraft.console import progress, say
+from voicegraft.corpus.embedded import Embedded, ParquetCell
 from voicegraft.corpus.receipts import PreparedFolder, Receipt, ShardKey
-from voicegraft.corpus.record_loading import RecordLoader
+from voicegraft.corpus.record_loading import RecordLoader, TokenRange
 from voicegraft.corpus.records import BadRow, Record
+from voicegraft.corpus.scratch import Replay
 from voicegraft.corpus.shard_format import CATALOGUE_NAME, Catalogue, ShardSummary
 from voicegraft.corpus.shard_writer import DEFAULT_SHARD_SIZE, ShardWriter, write_catalogue
 from voicegraft.corpus.sharing import JobLock, Share
@@ -27,6 +29,7 @@ from voicegraft.files import remove_partials, write_lines
 from voicegraft.speech_codecs import Codec
 
 ROWS_SHOWN = 10
+DIALOGUES_SHOWN = 3
 EARLY_VERDICT_ROWS = 200
 INPUT_CHANGED = "The input changed while it was being read. Run the command again."
 
@@ -59,9 +62,13 @@ class Preparation:
     def __post_init__(self) -> None:
         require_range("--max_skipped", self.max_skipped, most=1)
         self._folder = PreparedFolder(self.out)
+        self.first_records: list[Record] = []  # for the user to see how the input was understood
+        self._rows = Replay(self.records)
         self._splits: bytearray | None = None  # for each row, its place in SPLITS
         self._digests: dict[ShardKey, str] = {}
         self._sizes: Counter[ShardKey] = Counter()
+        self._pieces: dict[ShardKey, int] = {}  # shards of one piece of work go to one rank
+        self._container_times: dict[Path, int] = {}  # of the tars and Parquet files, when they were first read
         self._newer_files: dict[ShardKey, Path | None] = {}  # for each receipt that has no stamps
         self._rows_shown = 0
 
@@ -86,19 +93,45 @@ class Preparation:
             with lock.exclusive():
                 return self._finish()
 
+    @property
+    def dialogues_by_split(self) -> dict[str, int]:
+        summaries = self._summaries(self._digests)
+        return {split: sum(shard.dialogues for shard in shards) for split, shards in summaries.items()}
+
     def _own_keys(self) -> list[ShardKey]:
-        return [key for number, key in enumerate(self._digests) if self.share.owns(number)]
+        sizes: Counter[int] = Counter()
+        for key, piece in self._pieces.items():
+            sizes[piece] += self._sizes[key]
+        own = self.share.balanced(sizes)
+        return [key for key, piece in self._pieces.items() if piece in own]
 
     def _deal(self) -> Iterator[tuple[ShardKey, Record | BadRow]]:
-        counts: Counter[str] = Counter()
-        for row, record in enumerate(self.records()):
+        """Gives each row its shard, and each shard its piece of work.
+
+        Parquet audio is read a row group at a time, so a rank that took held-out rows from all over the input would
+        read all of it. Instead each `shard_size` rows of such an input are one piece, with a shard for each split.
+        """
+        keys: dict[str, ShardKey] = {}
+        sizes: Counter[ShardKey] = Counter()
+        first_rows: dict[ShardKey, int] = {}
+        for row, record in enumerate(self._rows):
             split = self._split_of(row, record)
-            yield ShardKey(split, counts[split] // self.shard_size), record
-            counts[split] += 1
+            is_in_block = bool(self.held_out) and any(isinstance(file, ParquetCell) for file in record.files)
+            block_start = row - row % self.shard_size
+            key = keys.get(split)
+            if not key or sizes[key] == self.shard_size or (is_in_block and first_rows[key] < block_start):
+                key = ShardKey(split, key.number + 1 if key else 0)
+                keys[split] = key
+                first_rows[key] = row
+                self._pieces[key] = block_start if is_in_block else row
+            sizes[key] += 1
+            yield key, record
 
     def _split_of(self, row: int, record: Record | BadRow) -> str:
-        if not self.held_out:
-            return ""
+        if record.split in ("val", "test") and getattr(self.held_out, record.split):
+            raise VoicegraftError(f"The input has a {record.split} split of its own. Drop --{record.split}_fraction.")
+        if not self.held_out or record.split not in ("", "train"):
+            return record.split
         if isinstance(record, BadRow):
             return "train"
         if self._splits is None:
@@ -116,8 +149,9 @@ class Preparation:
         if self.held_out and unstamped and self._folder.catalogue_path("train").exists():
             say(f"{self.out} was split by ids, so alike rows may be on both sides. A new folder is split by content.")
         elif self.held_out:
-            self._splits = assign_splits(progress(self.records(), "Splitting"), self.held_out, self.instruction)
+            self._splits = assign_splits(progress(self._rows, "Splitting"), self.held_out, self.instruction)
         hashes: dict[ShardKey, Any] = defaultdict(hashlib.sha256)
+        token_range = TokenRange(self.codec.identity)
         bad = 0
         for key, record in progress(self._deal(), "Reading"):
             hashes[key].update(repr(replace(record, origin="")).encode(errors="backslashreplace"))
@@ -125,13 +159,26 @@ class Preparation:
             if isinstance(record, BadRow):
                 bad += 1
                 self._show(record)
-            elif key in unstamped and not self._newer_files.get(key):
+                continue
+            token_range.add(record)
+            self._require_containers_unchanged(record)
+            if len(self.first_records) < DIALOGUES_SHOWN:
+                self.first_records.append(record)
+            if key in unstamped and not self._newer_files.get(key):
                 self._newer_files[key] = first_newer(record.files, than=self._folder.receipt_path(key))
         if not self._sizes:
             raise VoicegraftError(f"{', '.join(self.inputs)} holds no rows.")
         self._require_few_bad(bad, self._sizes.total())
+        token_range.require_plausible()
         settings = repr((self.codec.identity.revision, self.codec.identity.vocabulary, self.audio_format)).encode()
         self._digests = {key: hashlib.sha256(settings + rows.digest()).hexdigest() for key, rows in hashes.items()}
+
+    def _require_containers_unchanged(self, record: Record | BadRow) -> None:
+        """A row knows only where its audio lay in a tar or a Parquet file, and other audio may lie there now."""
+        for path in {file.path for file in record.files if isinstance(file, Embedded)}:
+            time = path.stat().st_mtime_ns
+            if self._container_times.setdefault(path, time) != time:
+                raise VoicegraftError(INPUT_CHANGED)
 
     def _changed_file(self, key: ShardKey, receipt: Receipt) -> Path | None:
         return self._newer_files.get(key) if receipt.files is None else first_changed(receipt.files)
@@ -177,7 +224,9 @@ class Preparation:
             for seen, (key, record) in enumerate(progress(rows, "Preparing", total), start=1):
                 if key not in shards:
                     shards[key] = open_shards.enter_context(self._open_shard(key))
-                if problem := shards[key].add(record):
+                problem = shards[key].add(record)
+                self._require_containers_unchanged(record)
+                if problem:
                     bad += 1
                     if problem is not record:
                         self._show(problem)

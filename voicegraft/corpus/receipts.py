@@ -14,19 +14,20 @@ import numpy as np
 from voicegraft.corpus.shard_format import CATALOGUE_NAME, INDEX_RECORD, ShardSummary, index_name
 from voicegraft.corpus.shard_writer import shard_name
 from voicegraft.corpus.sharing import LOCK_NAME
+from voicegraft.corpus.splitting import SPLITS
 from voicegraft.corpus.stamps import Stamps
 from voicegraft.errors import VoicegraftError
 from voicegraft.files import encode_line, require_empty_folder, write_json
 
 RECEIPTS_NAME = ".receipts"
-RECEIPT_NAME = re.compile(r"(all|train|val|test)-(\d{6,})\.json")
+RECEIPT_NAME = re.compile(r"(\w+)-(\d{6,})\.json")
 SKIPPED_NAME = "skipped.txt"
 
 
 class ShardKey(NamedTuple):
     """Names one shard of a job."""
 
-    split: str  # empty if nothing is held out
+    split: str  # empty if there are no splits
     number: int
 
 
@@ -81,7 +82,8 @@ class PreparedFolder:
 
     def receipted_keys(self) -> list[ShardKey]:
         names = (RECEIPT_NAME.fullmatch(path.name) for path in (self.path / RECEIPTS_NAME).glob("*.json"))
-        return sorted(ShardKey("" if name[1] == "all" else name[1], int(name[2])) for name in names if name)
+        keys = (ShardKey("" if name[1] == "all" else name[1], int(name[2])) for name in names if name)
+        return sorted(key for key in keys if key.split in ("", *SPLITS) or self.read_receipt(key))
 
     def receipts(self) -> Iterator[Receipt]:
         return filter(None, map(self.read_receipt, self.receipted_keys()))

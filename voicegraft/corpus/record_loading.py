@@ -1,6 +1,7 @@
 """Turning records into dialogues: their audio is read, and their replies are encoded in batches."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile
@@ -13,11 +14,14 @@ from voicegraft.audio import Audio, AudioFormat
 from voicegraft.corpus.batch_cache import BatchCache
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.corpus.records import Answer, BadField, BadRow, Message, Record
+from voicegraft.errors import VoicegraftError
 from voicegraft.names import keyword
 from voicegraft.speech_codecs import Codec, CodecIdentity
 
 PENDING_SECONDS = 600
 PENDING_RECORDS = 64
+REPLIES_FOR_RANGE = 1000
+CODES_FOR_RANGE = 100  # so many different codes do not all miss the top third of a codebook by chance
 
 
 class RecordLoader:
@@ -74,6 +78,33 @@ class RecordLoader:
             speaker=message.speaker and keyword(message.speaker),
             answers=message.answers if isinstance(message, Answer) else (),
         )
+
+
+class TokenRange:
+    """Notices ready tokens that a codec with a smaller codebook made: they are valid, but mean other sounds."""
+
+    def __init__(self, codec: CodecIdentity) -> None:
+        self._codec = codec
+        self._codes: set[int] = set()
+        self._replies = 0
+        self._reaches_top = False
+
+    def add(self, record: Record) -> None:
+        for message in record.messages:
+            if message.tokens is not None and not self._reaches_top and self._replies < REPLIES_FOR_RANGE:
+                self._replies += 1
+                with suppress(BadField):  # it is reported when its shard is written
+                    codes = _ready_tokens(message.tokens, self._codec) % self._codec.codebook_size
+                    self._codes.update(codes.tolist())
+                    self._reaches_top = 3 * int(codes.max()) >= 2 * self._codec.codebook_size
+
+    def require_plausible(self) -> None:
+        if len(self._codes) >= CODES_FOR_RANGE and not self._reaches_top:
+            raise VoicegraftError(
+                f"The ready tokens have {len(self._codes)} different codes, but none above {max(self._codes)}, and "
+                f"{self._codec.name} has {self._codec.codebook_size}. So another codec made them: name it with "
+                "--codec. SLAM-Omni's tokens, for one, are cosyvoice1's."
+            )
 
 
 def _reply_key(message: Message) -> str | None:

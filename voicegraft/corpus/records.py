@@ -2,15 +2,19 @@
 
 import dataclasses
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from voicegraft.audio import Audio, read_audio
 from voicegraft.corpus.dialogue import Role
+from voicegraft.corpus.embedded import Embedded
+from voicegraft.corpus.stamps import stamped_bytes
 from voicegraft.errors import VoicegraftError
 
 Task = Literal["tts", "asr", "echo"]
+SILENT_SWING = 1e-3  # from the lowest sample to the highest, where full scale is 2
 
 
 class BadField(Exception):
@@ -24,7 +28,7 @@ class BadField(Exception):
 class AudioSource:
     """Where a turn's audio is: a whole recording, or a stretch or channel of one."""
 
-    content: Path | bytes  # a file, or the bytes of one
+    content: Path | bytes | Embedded  # a file, the bytes of one, or where they lie in another file
     start: float = 0.0
     duration: float | None = None
     channel: int | None = None
@@ -32,7 +36,9 @@ class AudioSource:
     field: str = "audio"  # what the user's file calls it
 
     def __repr__(self) -> str:
-        where = self.content.absolute() if isinstance(self.content, Path) else hashlib.sha256(self.content).hexdigest()
+        where = self.content.absolute() if isinstance(self.content, Path) else self.content
+        if isinstance(where, bytes):
+            return f"AudioSource({hashlib.sha256(where).hexdigest()}, {self.start}, {self.duration}, {self.channel})"
         return f"AudioSource({where}, {self.start}, {self.duration}, {self.channel})"
 
     @property
@@ -44,15 +50,28 @@ class AudioSource:
         try:
             if self.start < 0 or (self.duration is not None and self.duration <= 0):
                 raise VoicegraftError(f"it cannot start at {self.start} s and last {self.duration} s")
-            return read_audio(
-                self.content,
-                start=self.start,
-                duration=self.duration,
-                channel=self.channel,
-                may_be_shorter=self.may_be_shorter,
-            )
-        except VoicegraftError as error:
+            audio = self._decode_content()
+        except (VoicegraftError, OSError) as error:
             raise BadField(self.field, str(error)) from error
+        if audio.samples.max() - audio.samples.min() < SILENT_SWING:
+            raise BadField(self.field, "it is silent, or its channels cancel each other when they are averaged")
+        return audio
+
+    def _decode_content(self) -> Audio:
+        if isinstance(self.content, bytes):
+            return self._decode(self.content)
+        if not isinstance(self.content, Path):
+            return self._decode(stamped_bytes(self.content) or b"")
+        # A whole clip was just read for its stamp. If those bytes fail, the file does too, with its name in the error.
+        with suppress(VoicegraftError, OSError, ValueError):
+            if not self.start and (data := stamped_bytes(self.content.absolute())):
+                return self._decode(data)
+        return self._decode(self.content)
+
+    def _decode(self, content: Path | bytes) -> Audio:
+        return read_audio(
+            content, start=self.start, duration=self.duration, channel=self.channel, may_be_shorter=self.may_be_shorter
+        )
 
 
 @dataclass(frozen=True)
@@ -83,13 +102,16 @@ class Record:
     origin: str = ""  # file and row
     # Rows of one group, such as the rounds of a dialogue, stay in one split. Receipts digest a record's repr.
     group: str | None = dataclasses.field(default=None, repr=False)
+    round: int | None = dataclasses.field(default=None, repr=False)  # if it is one exchange of its group's dialogue
+    split: str = dataclasses.field(default="", repr=False)  # if the input has splits of its own
 
     @property
-    def files(self) -> list[Path]:
+    def files(self) -> list[Path | Embedded]:
         """The recordings and token files that it names."""
-        contents = (message.audio.content for message in self.messages if message.audio)
-        recordings = [content.absolute() for content in contents if isinstance(content, Path)]
-        return recordings + [message.tokens for message in self.messages if isinstance(message.tokens, Path)]
+        contents = [message.audio.content for message in self.messages if message.audio]
+        recordings = [each.absolute() if isinstance(each, Path) else each for each in contents]
+        token_files = [message.tokens for message in self.messages if isinstance(message.tokens, Path)]
+        return [each for each in [*recordings, *token_files] if not isinstance(each, bytes)]
 
     def with_empty_replies(self) -> "Record":
         """Returns it with an empty reply after each user turn that has none."""
@@ -132,9 +154,10 @@ class BadRow:
 
     origin: str
     problem: str
+    split: str = dataclasses.field(default="", repr=False)
 
     @property
-    def files(self) -> list[Path]:
+    def files(self) -> list[Path | Embedded]:
         return []
 
     def __str__(self) -> str:

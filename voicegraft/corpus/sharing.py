@@ -2,8 +2,9 @@
 
 import errno
 import fcntl
+import heapq
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,17 @@ class Share:
 
     def owns(self, piece: int) -> bool:
         return piece % self.world_size == self.rank
+
+    def balanced(self, sizes: Mapping[int, int]) -> set[int]:
+        """Returns this rank's pieces when each, from the largest down, goes to the rank that has the least so far."""
+        loads = [(0, rank) for rank in range(min(self.world_size, len(sizes)))]
+        own = set()
+        for piece in sorted(sizes, key=lambda piece: -sizes[piece]):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + sizes[piece], rank))
+            if rank == self.rank:
+                own.add(piece)
+        return own
 
 
 class JobLock:

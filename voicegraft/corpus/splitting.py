@@ -18,6 +18,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from voicegraft.corpus.embedded import ParquetCell, TarMember
 from voicegraft.corpus.records import AudioSource, BadRow, Message, Record
 from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.names import keyword
@@ -29,7 +30,7 @@ NEVER_COMMON = 3
 ALWAYS_COMMON = 200
 MIN_JOINED_ANCHORS = 20  # so many may be joined even in a small corpus
 LONG_TEXT_CHARACTERS = 24  # unrelated rows share shorter ones, such as "Yes" or "Paris", by chance
-SAMPLED_BYTES = 4096
+SAMPLED_BYTES = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,23 +134,42 @@ def _contents(user: Message, reply: Message, instruction: str) -> dict[int, bool
     """Returns a hash of each text and recording of an exchange, with whether it joins the rows that share it."""
     texts = [_plain(text) for text in (user.transcript, (user.content or "").removeprefix(instruction), reply.content)]
     contents = {stable_seed("text", text): len(text) >= LONG_TEXT_CHARACTERS for text in texts if text}
-    return contents | {_audio_hash(audio): True for audio in (user.audio, reply.audio) if audio}
+    for message, words in ((user, user.transcript), (reply, reply.content)):
+        if message.audio:
+            contents[_audio_hash(message.audio, _plain(words))] = True
+    return contents
 
 
 def _plain(text: str | None) -> str:
     return re.sub(r"[\W_]+", " ", keyword(text or "")).strip()
 
 
-def _audio_hash(audio: AudioSource) -> int:
-    """It follows the bytes, not the name. Every rank needs it for every row, so it reads only three blocks."""
-    digest = hashlib.sha256()
+def _audio_hash(audio: AudioSource, words: str) -> int:
+    """It follows the bytes, not the name. Every rank needs it for every row, so it reads only three small blocks.
+
+    A Parquet cell cannot be read in part. There the file name beside it stands for it, or else its place, if its words
+    are long enough to join its copies.
+    """
     content = audio.content
+    identity: object
     try:
-        with content.open("rb", buffering=0) if isinstance(content, Path) else io.BytesIO(content) as file:
-            size = file.seek(0, io.SEEK_END)
-            for quarter in (1, 2, 3):
-                file.seek(size * quarter // 4)
-                digest.update(file.read(SAMPLED_BYTES))
+        if isinstance(content, ParquetCell) and (content.name or len(words) >= LONG_TEXT_CHARACTERS):
+            identity = content.name or (content.path.name, content.column, content.group, content.row)
+        else:
+            identity = _sampled(content.read_bytes() if isinstance(content, ParquetCell) else content)
     except (OSError, ValueError):  # the row will be skipped
         return stable_seed("unreadable", repr(audio))
-    return stable_seed("audio", size, digest.hexdigest(), f"{audio.start:.2f}", audio.channel or 0)
+    return stable_seed("audio", repr(identity), f"{audio.start:.2f}", audio.channel or 0)
+
+
+def _sampled(content: Path | bytes | TarMember) -> str:
+    whole = content.path if isinstance(content, TarMember) else content
+    with whole.open("rb", buffering=0) if isinstance(whole, Path) else io.BytesIO(whole) as file:
+        start = content.offset if isinstance(content, TarMember) else 0
+        size = content.size if isinstance(content, TarMember) else file.seek(0, io.SEEK_END)
+        digest = hashlib.sha256(str(size).encode())
+        for quarter in (1, 2, 3):
+            offset = size * quarter // 4
+            file.seek(start + offset)
+            digest.update(file.read(min(SAMPLED_BYTES, size - offset)))
+    return digest.hexdigest()

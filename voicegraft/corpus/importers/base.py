@@ -1,5 +1,6 @@
 """What every importer provides."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
@@ -7,10 +8,13 @@ from itertools import islice
 from pathlib import Path
 
 from voicegraft.component import Component
+from voicegraft.corpus.embedded import Embedded
 from voicegraft.corpus.importers import fields
-from voicegraft.corpus.importers.rows import Row, read_rows
+from voicegraft.corpus.importers.folders import Tally, walk
+from voicegraft.corpus.importers.rows import Located, Row, read_rows
 from voicegraft.corpus.records import AudioSource, BadField, BadRow, Record, Task
 from voicegraft.errors import VoicegraftError
+from voicegraft.speech_codecs import CodecIdentity
 
 ROWS_TO_RECOGNISE = 5
 DIALOGUE_COLUMNS = ("conversation_id", "dialogue_id", "dialog_id")
@@ -26,7 +30,17 @@ class ImportOptions:
     columns: Mapping[str, str] = field(default_factory=dict)  # for a role, such as text, the column or tar member
     instruction: str | None = None
     needs_replies: bool = True  # False when a model is to write them
+    codec: CodecIdentity | None = None  # of the shards that are to be written
     codec_is_named: bool = True
+    keeps_splits: bool = False  # whether the command can keep an input's own splits apart
+    given: Path = Path()  # the input, as the user named it, that is being read
+    tally: Tally = field(default_factory=Tally)
+
+    def require_named_codec(self, file: Path, name: str) -> None:
+        if not self.codec_is_named:
+            raise VoicegraftError(
+                f"{file} does not say which codec made its {name}. Give --codec: SLAM-Omni's tokens are cosyvoice1's."
+            )
 
 
 @dataclass(frozen=True)
@@ -37,14 +51,15 @@ class Place:
     options: ImportOptions
 
     def locate(self, name: str) -> Path:
+        name = re.sub(r"^(\$data_root|\{data_root\})/", "", name)  # SpeechBrain's way to say --root
         return (self.options.root or self.path.parent) / name.replace("\\", "/")  # Windows tools write backslashes
 
     def audio(self, row: Row, name: str) -> AudioSource | None:
         """Reads a path, a whole file's bytes, or Parquet's pair of both."""
         value = row.get(name)
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not value.keys().isdisjoint({"bytes", "path"}):
             value = value.get("bytes") or value.get("path")
-        if isinstance(value, bytes):
+        if isinstance(value, bytes | Embedded):
             return AudioSource(value, field=name)
         if value is not None and not isinstance(value, str):
             raise BadField(name, f"expected a path, got {type(value).__name__}")
@@ -57,18 +72,24 @@ class Place:
 
     def tokens(self, row: Row, name: str, foreign: bool = False) -> list[int] | Path | None:
         value = fields.tokens(row, name)
-        if value is not None and foreign and not self.options.codec_is_named:
-            raise VoicegraftError(
-                f"{self.path} does not say which codec made its {name}. Give --codec, such as cosyvoice2."
-            )
+        if value is not None and foreign:
+            self.options.require_named_codec(self.path, name)
         return self.locate(value) if isinstance(value, str) else value
 
 
 class Importer(Component, ABC):
     """Reads one format of files as dialogues."""
 
+    file_names: str | None = None  # a pattern for the files to read in a folder; with None, `read` gets the folder
+    takes_columns = True  # False makes --columns an error
+
+    def files(self, path: Path) -> Iterator[Path]:
+        if self.file_names and path.is_dir():
+            return (file for file in walk(path) if re.fullmatch(self.file_names, file.name, re.IGNORECASE))
+        return iter([path])
+
     def recognises(self, path: Path, options: ImportOptions) -> bool:
-        return False
+        return any(re.fullmatch(self.file_names or "", file.name, re.IGNORECASE) for file in self.files(path))
 
     @abstractmethod
     def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
@@ -76,9 +97,9 @@ class Importer(Component, ABC):
 
 
 class RowImporter(Importer):
-    """Reads a format that is rows of named fields, in JSON, JSON Lines, CSV, TSV or Parquet."""
+    """Reads a format that is rows of named fields, in JSON, JSON Lines, CSV, TSV, Parquet or Arrow."""
 
-    quoted = True  # whether a table's quotes are syntax, as in CSV
+    file_names = r".*\.parquet|(?!cache-).*\.arrow|metadata\.(csv|tsv|jsonl)"
 
     @abstractmethod
     def claims(self, names: Set[str]) -> bool:
@@ -88,38 +109,33 @@ class RowImporter(Importer):
     def convert(self, row: Row, place: Place) -> list[Record]:
         """Raises `BadField`. A record with an empty id gets one from its file and row."""
 
+    def rows(self, file: Path, options: ImportOptions) -> Iterator[Located]:
+        return read_rows(file, options.encoding, self.claims)
+
     def recognises(self, path: Path, options: ImportOptions) -> bool:
-        verdicts = []
-
-        def judge(names: Set[str]) -> bool:  # a table's header counts, even with no good row below it
-            verdicts.append(self.claims(names))
-            return verdicts[-1]
-
-        for file in _files(path)[:1]:
-            for _, row in islice(read_rows(file, options.encoding, judge, self.quoted), ROWS_TO_RECOGNISE):
-                judge(row.keys() if isinstance(row, dict) else set())
-        return any(verdicts)
+        first_rows = (read_rows(file, options.encoding, self.claims) for file in islice(self.files(path), 1))
+        rows = (row for each in first_rows for _, row in islice(each, ROWS_TO_RECOGNISE))
+        return any(self.claims(row.keys()) for row in rows if isinstance(row, dict))
 
     def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
-        if not (files := _files(path)):
-            raise VoicegraftError(f"{path} is a folder with no Parquet files. Name the files to read.")
-        for file in files:
-            for number, (where, row) in enumerate(self._rows(file, options), start=1):
-                yield from self.records(row, Place(file, options), f"{file}, {where}", f"{file.stem}-{number}")
-
-    def records(self, row: Row | str, place: Place, origin: str, default_id: str) -> list[Record | BadRow]:
-        if isinstance(row, str):
-            return [BadRow(origin, row)]
-        try:
-            return [
-                replace(record, id=record.id or default_id, origin=origin, group=record.group or _dialogue_name(row))
-                for record in self.convert(row, place)
-            ]
-        except BadField as error:
-            return [BadRow(origin, str(error))]
-
-    def _rows(self, file: Path, options: ImportOptions) -> Iterator[tuple[str, Row | str]]:
-        return read_rows(file, options.encoding, self.claims, self.quoted)
+        for number, (where, row) in enumerate(self.rows(path, options), start=1):
+            origin = f"{path}, {where}"
+            if isinstance(row, str):
+                yield BadRow(origin, row)
+                continue
+            row = fields.TrackedRow(row)
+            try:
+                records = self.convert(row, Place(path, options))
+            except BadField as error:
+                yield BadRow(origin, str(error))
+                continue
+            group = _dialogue_name(row)
+            for name in row.unread():
+                options.tally.pass_over(f"field {name}")
+            for record in records:
+                yield replace(
+                    record, id=record.id or f"{path.stem}-{number}", origin=origin, group=record.group or group
+                )
 
 
 def _dialogue_name(row: Row) -> str | None:
@@ -131,5 +147,10 @@ def _dialogue_name(row: Row) -> str | None:
     return None if name is None else f"{subset if isinstance(subset, str) else ''}/{name}"
 
 
-def _files(path: Path) -> list[Path]:
-    return sorted(path.rglob("*.parquet")) if path.is_dir() else [path]
+def refuse_lost_audio(row: Row, has_speech: bool) -> None:
+    """Refuses a row with a recording in a field that was not understood, if that leaves it with no speech."""
+    for name, value in row.unread().items() if isinstance(row, fields.TrackedRow) and not has_speech else ():
+        if fields.holds_audio(value):
+            raise BadField(
+                name, "it holds audio, and it is not clear whose. Rename it, or give it a role with --columns"
+            )

@@ -4,26 +4,49 @@ import ast
 import math
 import re
 import reprlib
-import unicodedata
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+from voicegraft.audio import AUDIO_EXTENSIONS
+from voicegraft.corpus.embedded import Embedded
 from voicegraft.corpus.records import BadField
+from voicegraft.corpus.tar_fields import clean_text
 
+AUDIO_NAME = re.compile(rf".+\.({'|'.join(AUDIO_EXTENSIONS)})", re.IGNORECASE)
 QUOTED = r'"(?:[^"\\]|\\.)*+"' + r"|'(?:[^'\\]|\\.)*+'"
 
 
+class TrackedRow(dict[str, Any]):
+    """A row that notes which of its fields were looked at, so that the others can be counted."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        super().__init__(row)
+        self._read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def unread(self) -> dict[str, Any]:
+        return {name: value for name, value in self.items() if name not in self._read and value not in (None, "", [])}
+
+
+def holds_audio(value: object) -> bool:
+    """Returns whether a value is a recording or the name of one, or lists one."""
+    value = value[0] if isinstance(value, list) and value else value
+    items = value.values() if isinstance(value, dict) else [value]
+    return any(
+        AUDIO_NAME.fullmatch(each) if isinstance(each, str) else isinstance(each, bytes | Embedded) for each in items
+    )
+
+
 def text(row: Mapping[str, Any], name: str) -> str | None:
-    value = row.get(name)
-    if value is None:
-        return None
-    if type(value) not in (str, int):
-        raise BadField(name, f"expected text, got {type(value).__name__}")
-    if re.search("[\ud800-\udfff]", str(value)):
-        raise BadField(name, "it holds half of a surrogate pair")
-    return unicodedata.normalize("NFC", str(value).replace("\0", "").replace("\xa0", " ")).strip() or None
+    return clean_text(row.get(name), name)
 
 
 def required_text(row: Mapping[str, Any], name: str) -> str:

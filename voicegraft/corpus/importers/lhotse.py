@@ -1,34 +1,76 @@
-"""Lhotse cuts, which LibriHeavy uses too, and Lhotse Shar."""
+"""Lhotse's cuts, which LibriHeavy uses too, its recordings with supervisions, and Lhotse Shar."""
 
 import re
 from collections.abc import Iterator, Set
 from dataclasses import replace
 from pathlib import Path
 
+from voicegraft.audio import AUDIO_EXTENSIONS
 from voicegraft.corpus.importers import fields
-from voicegraft.corpus.importers.archives import AUDIO_SUFFIXES, tar_members
 from voicegraft.corpus.importers.base import ImportOptions, Place, RowImporter
-from voicegraft.corpus.importers.rows import Row
-from voicegraft.corpus.records import AudioSource, BadField, BadRow, Message, Record, utterance
+from voicegraft.corpus.importers.columns import AUDIO
+from voicegraft.corpus.importers.rows import Located, Row
+from voicegraft.corpus.importers.tars import tar_members
+from voicegraft.corpus.records import AudioSource, BadField, Message, Record, utterance
+from voicegraft.corpus.scratch import DiskDict
 from voicegraft.errors import VoicegraftError
 
 REPLY_SPEAKERS = ("agent", "assistant")
-SHAR_CUTS = re.compile(r"cuts\.(\d+)\.jsonl(\.gz)?")
-STORED = "stored audio"  # not a Lhotse field: where SharImporter puts a cut's bytes
+SHAR_CUTS = re.compile(r"cuts(\.\d+|)\.jsonl(\.gz)?")
+STORED = "stored audio"  # not a Lhotse field: where a Shar cut's audio is put
 
 
-class CutsImporter(RowImporter):
-    """Reads Lhotse cuts. Each supervision is an utterance, but a cut with `target_audio` is a whole dialogue."""
+class LhotseImporter(RowImporter):
+    """Reads Lhotse's manifests. Each supervision is an utterance, but a cut with `target_audio` is a whole dialogue."""
+
+    file_names = r".*(cuts|supervisions).*\.jsonl?(\.gz)?"
+    takes_columns = False
+
+    def __init__(self) -> None:
+        self._seen = DiskDict()  # the supervisions, and the pairs of manifests, that were read
 
     def claims(self, names: Set[str]) -> bool:
-        return "supervisions" in names or {"tracks", "type"} <= names
+        is_supervision = {"recording_id", "start", "duration"} <= names and names.isdisjoint(AUDIO.split())
+        return (
+            "supervisions" in names
+            or {"tracks", "type"} <= names
+            or is_supervision
+            or {"sources", "num_samples"} <= names
+        )
 
-    def recognises(self, path: Path, options: ImportOptions) -> bool:
-        return not _shar_tar(path, "recording") and super().recognises(path, options)
+    def rows(self, file: Path, options: ImportOptions) -> Iterator[Located]:
+        if shar := SHAR_CUTS.fullmatch(file.name):
+            return _with_stored_audio(file, shar[1], super().rows(file, options), options)
+        if "cuts" not in file.name and re.search("recordings|supervisions", file.name):
+            return self._paired_rows(file, options)
+        return super().rows(file, options)
+
+    def _paired_rows(self, file: Path, options: ImportOptions) -> Iterator[Located]:
+        """Makes a cut of each supervision and its recording. Either manifest, or both, may be the input."""
+        recordings_file = file.with_name(file.name.replace("supervisions", "recordings"))
+        supervisions_file = file.with_name(file.name.replace("recordings", "supervisions"))
+        if not (recordings_file.exists() and supervisions_file.exists()):
+            yield from super().rows(file, options)
+        elif not self._seen.get(str(supervisions_file)):
+            self._seen[str(supervisions_file)] = True
+            options.tally.use(recordings_file)
+            recordings = DiskDict()
+            for _, row in super().rows(recordings_file, options):
+                recordings[str(row.get("id") if isinstance(row, dict) else row)] = row
+            for where, row in super().rows(supervisions_file, options):
+                if isinstance(row, dict):
+                    recording = recordings.get(str(row.get("recording_id")))
+                    cut = {"id": row.get("id"), "recording": recording, "supervisions": [row]}
+                    row = cut if recording else f"its recording is not in {recordings_file}"
+                yield where, row
 
     def convert(self, row: Row, place: Place) -> list[Record]:
         if "tracks" in row:
             raise BadField("type", "a mixed cut has no audio of its own; save it with Lhotse first")
+        if "supervisions" not in row:
+            raise BadField(
+                "supervisions", "it is no cut. Two manifests must be named *recordings* and *supervisions* alike"
+            )
         supervisions = sorted(fields.objects(row, "supervisions"), key=lambda each: fields.seconds(each, "start") or 0)
         if not supervisions:
             raise BadField("supervisions", "the cut has none")
@@ -36,18 +78,19 @@ class CutsImporter(RowImporter):
         target = _object(row, "custom").get("target_audio")
         if (target or "target_audio" in row.get(STORED, {})) and place.options.task is None:
             return [Record(cut_id, _dialogue(row, supervisions, place))]
-        return [
-            Record(
-                cut_id if len(supervisions) == 1 else fields.text(each, "id") or f"{cut_id}-{number}",
-                utterance(
-                    place.options.task,
-                    _words(each),
-                    _audio(row, "recording", each, place),
-                    fields.text(each, "speaker"),
-                ),
-            )
-            for number, each in enumerate(supervisions)
-        ]
+        records = []
+        for number, each in enumerate(supervisions):
+            audio = _audio(row, "recording", each, place)
+            words = _words(each)
+            name = cut_id if len(supervisions) == 1 else fields.text(each, "id") or f"{cut_id}-{number}"
+            # Lhotse lists a supervision in every cut that it touches.
+            identity = repr((replace(audio, start=round(audio.start * 1000)), words))
+            if self._seen.get(identity):
+                place.options.tally.pass_over("supervisions that an earlier cut has too")
+            else:
+                self._seen[identity] = True
+                records.append(Record(name, utterance(place.options.task, words, audio, fields.text(each, "speaker"))))
+        return records
 
 
 def _object(row: Row, name: str) -> Row:
@@ -106,7 +149,9 @@ def _audio(cut: Row, name: str, supervision: Row | None, place: Place) -> AudioS
     elif source.get("type") == "file":
         audio = replace(place.required_audio(source, "source"), field=name)
     else:
-        raise BadField(f"{name}.sources", f"only files are read, and this is a {source.get('type')!r} source")
+        raise BadField(
+            f"{name}.sources", f"only files and Shar tars beside the cuts are read, not a {source.get('type')!r} source"
+        )
     if len(channels) > 1 and wanted in channels:
         audio = replace(audio, channel=channels.index(wanted))
     if supervision is None:
@@ -117,41 +162,19 @@ def _audio(cut: Row, name: str, supervision: Row | None, place: Place) -> AudioS
     )
 
 
-def _shar_tar(cuts: Path, name: str) -> Path | None:
-    found = SHAR_CUTS.fullmatch(cuts.name)
-    tar = found and cuts.with_name(f"{name}.{found.group(1)}.tar")
-    return tar if tar and tar.is_file() else None
-
-
-class SharImporter(CutsImporter):
-    """Reads a Lhotse Shar folder, in which each file of cuts has tars of audio beside it."""
-
-    def recognises(self, path: Path, options: ImportOptions) -> bool:
-        return any(_shar_tar(cuts, "recording") for cuts in _cut_files(path))
-
-    def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
-        for cuts in _cut_files(path):
-            if not _shar_tar(cuts, "recording"):
-                raise VoicegraftError(f"{cuts} has no recording.NNNNNN.tar of the same number beside it.")
-            tars = {name: _entries(tar) for name in ("recording", "target_audio") if (tar := _shar_tar(cuts, name))}
-            for number, (where, row) in enumerate(self._rows(cuts, options), start=1):
-                entries = {name: next(entries, (None, None)) for name, entries in tars.items()}
-                if isinstance(row, dict):
-                    for name, (key, _) in entries.items():
-                        if key != row.get("id"):
-                            raise VoicegraftError(
-                                f"{cuts}, {where} is the cut {row.get('id')!r}, but its {name} is {key!r}."
-                            )
-                    row[STORED] = {name: data for name, (_, data) in entries.items() if data is not None}
-                yield from self.records(row, Place(cuts, options), f"{cuts}, {where}", f"{cuts.stem}-{number}")
-
-
-def _cut_files(path: Path) -> list[Path]:
-    return [file for file in (sorted(path.iterdir()) if path.is_dir() else [path]) if SHAR_CUTS.fullmatch(file.name)]
-
-
-def _entries(tar: Path) -> Iterator[tuple[str, bytes | None]]:
-    """Yields a key and audio for each cut, in order. A cut without this audio has an empty `.nodata` member."""
-    for key, suffix, data in tar_members(tar):
-        if suffix in AUDIO_SUFFIXES or suffix == ".nodata":
-            yield key, data or None
+def _with_stored_audio(cuts: Path, number: str, rows: Iterator[Located], options: ImportOptions) -> Iterator[Located]:
+    """Gives each cut its audio from the Shar tars beside it. A cut that has none has an empty `.nodata` member."""
+    tars = {name: cuts.with_name(f"{name}{number}.tar") for name in ("recording", "target_audio")}
+    entries = {
+        name: (member for member in tar_members(tar, options) if member[1] in (*AUDIO_EXTENSIONS, "nodata"))
+        for name, tar in tars.items()
+        if tar.is_file()
+    }
+    for where, row in rows:
+        stored: Row = {}
+        for name, members in entries.items():
+            key, _, content = next(members, (None, None, None))
+            if isinstance(row, dict) and key != row.get("id"):
+                raise VoicegraftError(f"{cuts}, {where} is the cut {row.get('id')!r}, but its {name} is {key!r}.")
+            stored |= {name: content} if content else {}
+        yield where, row | {STORED: stored} if isinstance(row, dict) else row

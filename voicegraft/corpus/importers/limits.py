@@ -9,7 +9,6 @@ from voicegraft.errors import VoicegraftError
 
 MAX_ROW_CHARACTERS = 16_000_000  # of a line, an item of a JSON array, or the text file beside a recording
 MAX_JSON_DEPTH = 100
-MAX_MEMBER_BYTES = 2_000_000_000
 MAX_COMPRESSION_RATIO = 300  # real text reaches about 50, and gzip at most 1,030
 FREE_TEXT_BYTES = 4_000_000  # so much may unpack at any ratio
 FREE_TAR_BYTES = 64_000_000

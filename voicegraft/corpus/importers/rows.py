@@ -1,4 +1,4 @@
-"""Rows of named fields, streamed from JSON, JSON Lines, Parquet and tables as people save them."""
+"""Rows of named fields, streamed from JSON, JSON Lines, Parquet, Arrow and tables as people save them."""
 
 import csv
 import io
@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import ijson
 import pyarrow
-import pyarrow.parquet
 
+from voicegraft.corpus.embedded import PARQUET_BATCH_ROWS, ParquetCell, open_parquet
 from voicegraft.corpus.importers.limits import MAX_JSON_DEPTH, MAX_ROW_CHARACTERS, unpack_gzip
 from voicegraft.errors import VoicegraftError
 
@@ -24,6 +24,7 @@ Located = tuple[str, Row | str]  # where, and the row or what is wrong with it
 DEPTH_CHANGES = {"start_array": 1, "start_map": 1, "end_array": -1, "end_map": -1}
 MAX_LINES_ABOVE_HEADER = 50
 MAX_LINES_IN_A_ROW = 1000
+SEPARATORS = "|\t;,"
 csv.field_size_limit(MAX_ROW_CHARACTERS)
 
 
@@ -31,15 +32,15 @@ def field_name(typed: str) -> str:
     return re.sub(r"[\s_-]+", "_", typed.strip().lower())
 
 
-def read_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool], quoted: bool) -> Iterator[Located]:
+def read_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool]) -> Iterator[Located]:
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind == ".parquet":
-        return _parquet_rows(path)
-    if kind in (".json", ".jsonl", ".ndjson"):
+    if kind in (".parquet", ".arrow"):
+        return _columnar_rows(path)
+    if kind in (".json", ".jsonl", ".ndjson", ".list"):
         return _json_rows(path, encoding)
-    if kind in (".csv", ".tsv", ".txt", ".tab"):
-        return _table_rows(path, encoding, is_header, quoted)
-    return iter([("as a whole", "its name ends in none of .json, .jsonl, .csv, .tsv and .parquet")])
+    if kind in (".csv", ".tsv", ".txt", ".tab", ".psv"):
+        return _table_rows(path, encoding, is_header)
+    return iter([("as a whole", "its name ends in none of .json, .jsonl, .csv, .tsv, .parquet and .arrow")])
 
 
 @contextmanager
@@ -66,6 +67,10 @@ def numbered_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
+def first_line(path: Path, encoding: str) -> str:
+    return next((line for _, line in numbered_lines(path, encoding) if line.strip()), "")
+
+
 def _named(value: Any) -> Row | str:
     if not isinstance(value, dict):
         return "expected an object with named fields"
@@ -73,14 +78,41 @@ def _named(value: Any) -> Row | str:
     return row if len(row) == len(value) else "two of its fields have the same name"
 
 
-def _parquet_rows(path: Path) -> Iterator[Located]:
+def _columnar_rows(path: Path) -> Iterator[Located]:
     try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(batch_size=32) for row in batch.to_pylist())
-            for number, row in enumerate(rows, start=1):
-                yield f"row {number}", _named(row)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise VoicegraftError(f"{path} is not a whole Parquet file: {error}") from error
+        rows = _parquet_rows(path) if path.suffix.lower() == ".parquet" else _arrow_rows(path)
+        for number, row in enumerate(rows, start=1):
+            yield f"row {number}", _named(row)
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise VoicegraftError(f"{path} is not a whole Parquet or Arrow file: {error}") from error
+
+
+def _arrow_rows(path: Path) -> Iterator[Row]:
+    with pyarrow.OSFile(str(path)) as file:
+        for batch in pyarrow.ipc.open_stream(file):
+            batch.validate(full=True)
+            yield from batch.to_pylist()
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    """Leaves each binary column that has no gaps in the file, and gives the places of its cells instead."""
+    with open_parquet(path) as file:
+        for group in range(file.num_row_groups):
+            chunks = list(map(file.metadata.row_group(group).column, range(len(file.schema))))
+            binary = [
+                column.path
+                for column, chunk in zip(file.schema, chunks, strict=True)
+                if (column.physical_type, column.logical_type.type) == ("BYTE_ARRAY", "NONE")
+                and "." not in column.path.removesuffix(".bytes")
+                and getattr(chunk.statistics, "null_count", None) == 0
+            ]
+            others = [column.path for column in file.schema if column.path not in binary]
+            batches = file.iter_batches(PARQUET_BATCH_ROWS, [group], others, use_threads=False)
+            for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+                for column in binary:
+                    name = column.removesuffix(".bytes")
+                    row[name] = ParquetCell(path.absolute(), column, group, number, row.get(name, {}).get("path"))
+                yield row
 
 
 def _json_rows(path: Path, encoding: str) -> Iterator[Located]:
@@ -134,10 +166,10 @@ def _json_items(path: Path, chunks: Iterable[str], is_array: bool) -> Iterator[L
         raise VoicegraftError(f"{path} is not valid JSON after item {number}: {reason}") from error
 
 
-def _table_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool], quoted: bool) -> Iterator[Located]:
+def _table_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool]) -> Iterator[Located]:
     lines = numbered_lines(path, encoding)
     for _, line in islice(lines, MAX_LINES_ABOVE_HEADER):
-        readings = [([field_name(cell) for cell in _cells([line], mark)], mark) for mark in ",;\t"]
+        readings = [([field_name(cell) for cell in _cells([line], mark)], mark) for mark in reversed(SEPARATORS)]
         if fitting := [(names, mark) for names, mark in readings if is_header(set(names))]:
             header, separator = max(fitting, key=lambda reading: len(reading[0]))
             break
@@ -147,13 +179,28 @@ def _table_rows(path: Path, encoding: str, is_header: Callable[[Set[str]], bool]
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise VoicegraftError(f"{path} has two columns named {repeated[0]!r}. Rename or remove one.")
     named = max(place for place, name in enumerate(header) if name) + 1
-    for number, cells in _table_records(lines, separator, quoted, len(header)):
+    is_common_voice = separator == "\t" and {"path", "sentence"} <= {*header}  # its quotes are never syntax
+    if is_common_voice:
+        lines = ((number, re.sub(r'\\(["\\])', r"\1", line)) for number, line in lines)  # CoVoST-2 escapes them
+    for number, cells in _table_records(lines, separator, not is_common_voice, len(header)):
         if isinstance(cells, str):
             yield f"line {number}", cells
         elif any(cell.strip() for cell in cells[named:]):
             yield f"line {number}", f"it has more cells than the header's {named}; quote texts that hold {separator!r}"
         elif any(cell.strip() for cell in cells) and [field_name(cell) for cell in cells] != header:
             yield f"line {number}", dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+
+
+def headerless_rows(path: Path, encoding: str) -> Iterator[Located]:
+    """Names the columns of a table 1, 2, 3 and so on. Between bars, as in LJ Speech, quotes are text."""
+    first = first_line(path, encoding)
+    separator = next((mark for mark in SEPARATORS if mark in first), ",")
+    lines = numbered_lines(path, encoding)
+    for number, cells in _table_records(lines, separator, separator != "|", first.count(separator) + 1):
+        if isinstance(cells, str):
+            yield f"line {number}", cells
+        elif any(cell.strip() for cell in cells):
+            yield f"line {number}", {str(place): cell for place, cell in enumerate(cells, start=1)}
 
 
 def _cells(lines: Iterable[str], separator: str, strict: bool = False) -> list[str]:
@@ -165,6 +212,7 @@ def _table_records(
 ) -> Iterator[tuple[int, list[str] | str]]:
     """A stray quote spoils its own line at most: the lines that it would swallow are read again."""
     ahead: deque[tuple[int, str]] = deque()
+    may_be_bare = separator in "\t|"  # programs write these without quoting, so there a quote may be text
 
     def from_here(taken: list[tuple[int, str]]) -> Iterator[str]:
         yield taken[0][1]
@@ -182,11 +230,10 @@ def _table_records(
         try:
             cells = _cells(from_here(taken), separator, strict=True)
             # In TSV, lines that each have all their cells are rows with bare quotes, not one row with line breaks.
-            if separator == "\t" and len(taken) > 1 and all(each.count("\t") == width - 1 > 0 for _, each in taken):
+            if may_be_bare and len(taken) > 1 and all(each.count(separator) == width - 1 > 0 for _, each in taken):
                 raise csv.Error
             yield number, cells
         except csv.Error:
             ahead.extendleft(reversed(taken[1:]))
-            # Programs write TSV without quoting, so there a quote may be text. In CSV it is a mistake.
-            is_text = separator == "\t" and len(bare) == width
+            is_text = may_be_bare and len(bare) == width
             yield number, bare if is_text else "a quote is not closed, or something follows a closing quote"

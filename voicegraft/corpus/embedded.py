@@ -1,0 +1,85 @@
+"""Recordings that lie inside a tar or a Parquet file, and are read only by the rank that needs them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+
+PARQUET_BATCH_ROWS = 32
+PARQUET_BUFFER_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class TarMember:
+    """A range of the bytes of an uncompressed tar."""
+
+    path: Path
+    offset: int
+    size: int
+
+    def __str__(self) -> str:
+        return f"{self.path} at byte {self.offset}"
+
+    def read_bytes(self) -> bytes:
+        with self.path.open("rb", buffering=0) as file:
+            file.seek(self.offset)
+            return file.read(self.size)
+
+
+@dataclass(frozen=True)
+class ParquetCell:
+    """One value of a binary column. Reading it costs as much as reading its row group up to there."""
+
+    path: Path
+    column: str  # such as `audio.bytes`
+    group: int
+    row: int  # within the group
+    name: str | None = None  # of the file that it was made from
+
+    def __str__(self) -> str:
+        return f"{self.path} at {self.column} of row {self.row + 1} in group {self.group + 1}"
+
+    def read_bytes(self) -> bytes:
+        try:
+            return _cursor(self.path, self.path.stat().st_ctime_ns, self.column).read(self.group, self.row)
+        except (pyarrow.ArrowException, StopIteration, IndexError) as error:
+            raise OSError(f"the Parquet file is damaged ({error})") from error
+
+
+Embedded = TarMember | ParquetCell
+
+
+def open_parquet(path: Path) -> pyarrow.parquet.ParquetFile:
+    return pyarrow.parquet.ParquetFile(path, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
+
+
+class _ColumnCursor:
+    """Keeps its place in a column, so that cells which are asked for in order are read once."""
+
+    def __init__(self, path: Path, column: str) -> None:
+        self._file = open_parquet(path)
+        self._column = column
+        self._batches: Iterator[pyarrow.RecordBatch] = iter(())
+        self._group: int | None = None
+        self._first_row = 0
+        self._values: list[bytes] = []
+
+    def read(self, group: int, row: int) -> bytes:
+        if group != self._group or row < self._first_row:
+            self._batches = self._file.iter_batches(PARQUET_BATCH_ROWS, [group], [self._column], use_threads=False)
+            self._group = group
+            self._first_row = 0
+            self._values = []
+        while row >= self._first_row + len(self._values):
+            cells = next(self._batches).column(0)
+            self._first_row += len(self._values)
+            self._values = (cells.field(0) if isinstance(cells, pyarrow.StructArray) else cells).to_pylist()
+        return self._values[row - self._first_row] or b""
+
+
+@lru_cache(maxsize=2)  # a row may have a user's recording and a reply's
+def _cursor(path: Path, ctime_ns: int, column: str) -> _ColumnCursor:
+    return _ColumnCursor(path, column)

@@ -1,0 +1,151 @@
+"""Formats that hold whole dialogues: our manifest and other chat rows, and bare prompts."""
+
+import base64
+import re
+from collections.abc import Iterator, Set
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+from voicegraft.corpus.dialogue import Role
+from voicegraft.corpus.importers import fields
+from voicegraft.corpus.importers.base import Importer, ImportOptions, Place, RowImporter, refuse_lost_audio
+from voicegraft.corpus.importers.rows import Row, numbered_lines
+from voicegraft.corpus.importers.table import TableImporter
+from voicegraft.corpus.records import Answer, BadField, Message, Record
+from voicegraft.corpus.tar_samples import SHAREGPT_ROLES
+from voicegraft.names import keyword
+
+MESSAGE_FIELDS = ("role", "content", "transcript", "audio", "tokens", "speaker")
+AUDIO_FIELDS = ("audios", "speech", "audio", "audio_path", "audio_url", "wav")
+MARKER = re.compile(r"<audio>|<speech>|<sound>|<\|audio_bos\|><\|AUDIO\|><\|audio_eos\|>|<\|audio(?:_\d+)?\|>")
+OTHER_MARKER = re.compile(r"<\|\w{0,20}(?:audio|speech)\w{0,20}\|>|</audio>|\[AU\d+\]", re.IGNORECASE)
+
+
+class ChatImporter(RowImporter):
+    """Reads `messages` or `conversations`, with audio in a turn's field, in a typed part, or in a list of the row."""
+
+    takes_columns = False
+
+    def claims(self, names: Set[str]) -> bool:
+        return "messages" in names or "conversations" in names
+
+    def convert(self, row: Row, place: Place) -> list[Record]:
+        turns = fields.objects(row, "conversations" if "conversations" in row and "messages" not in row else "messages")
+        messages = _with_listed_audio([_message(fields.TrackedRow(turn), place) for turn in turns], row, place)
+        replies = [number for number, message in enumerate(messages) if message.role == "assistant"]
+        if units := _listed(row, "units"):  # VocalNet's
+            for number, each in _one_each("units", [units] if isinstance(units[0], int) else units, replies, "replies"):
+                messages[number] = replace(messages[number], tokens=place.tokens({"units": each}, "units", True))
+        if system := fields.text(row, "system"):
+            messages.insert(0, Message("system", system))
+        record = Record(fields.text(row, "id") or "", tuple(map(_without_marker, messages)))
+        refuse_lost_audio(row, has_speech=any(each.audio or each.tokens for each in messages))
+        return [record]
+
+
+def _message(turn: fields.TrackedRow, place: Place) -> Message:
+    fields.refuse_misspellings(turn, MESSAGE_FIELDS)
+    is_sharegpt = turn.get("from") is not None
+    role = keyword(fields.required_text(turn, "from" if is_sharegpt else "role"))
+    content, references = _content(turn, "value" if is_sharegpt else "content")
+    references += [turn[name] for name in AUDIO_FIELDS if turn.get(name) not in (None, "")]
+    if len(references) > 1:
+        raise BadField("audio", "a turn can have only one recording")
+    message = Message(
+        cast(Role, SHAREGPT_ROLES.get(role, role)),  # `Record.validate` refuses any other
+        content=content,
+        transcript=fields.text(turn, "transcript"),
+        audio=place.audio({"audio": references[0]}, "audio") if references else None,
+        tokens=place.tokens(turn, "tokens"),
+        speaker=fields.text(turn, "speaker"),
+    )
+    answers = fields.texts(turn, "answers", ";") if message.role == "assistant" else []
+    refuse_lost_audio(turn, has_speech=bool(message.audio or message.tokens))
+    for name in turn.unread():
+        place.options.tally.pass_over(f"field messages.{name}")
+    return Answer(**vars(message), answers=tuple(answers)) if answers else message
+
+
+def _content(turn: Row, name: str) -> tuple[str | None, list[Any]]:
+    """Returns a turn's text, and the recordings in its typed parts. An audio part that names none is a marker."""
+    if not isinstance(turn.get(name), list):
+        return fields.text(turn, name), []
+    texts = []
+    references: list[Any] = []
+    for part in fields.objects(turn, name):
+        values = {key: value for key, value in part.items() if key != "type" and value not in (None, "")}
+        is_audio = part.get("type") in ("audio", "audio_url", "input_audio")
+        if part.get("type") == "text":
+            texts.append(fields.text(part, "text"))
+        elif is_audio and not values:
+            texts.append("<audio>")
+        elif is_audio and len(values) == 1:
+            references += map(_reference, values.values())
+        else:
+            raise BadField(name, f"expected a text part, or an audio part with one recording; got {list(part)}")
+    return "\n".join(filter(None, texts)) or None, references
+
+
+def _reference(value: Any) -> Any:
+    """Unwraps OpenAI's `{"url": ...}` and `{"data": ...}`."""
+    if not isinstance(value, dict):
+        return value
+    try:
+        return base64.b64decode(value["data"]) if value.get("data") else value.get("url") or value
+    except (ValueError, TypeError) as error:
+        raise BadField("input_audio", "its data is not base64") from error
+
+
+def _listed(row: Row, name: str) -> list[Any]:
+    value = row.get(name)
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _one_each(name: str, items: list[Any], turns: list[int], kind: str) -> Iterator[tuple[int, Any]]:
+    if len(items) != len(turns):
+        raise BadField(name, f"it lists {len(items)} files for {len(turns)} {kind}")
+    return zip(turns, items, strict=True)
+
+
+def _with_listed_audio(messages: list[Message], row: Row, place: Place) -> list[Message]:
+    """Each marker stands for the next file of the row's list. Without markers, each user turn takes one."""
+    name = next((name for name in AUDIO_FIELDS if row.get(name)), "audios")
+    unspoken = {number: message for number, message in enumerate(messages) if not message.audio}
+    marked = [number for number, message in unspoken.items() for _ in MARKER.findall(message.content or "")]
+    side = "assistant" if place.options.task == "tts" else "user"
+    has_markers = marked or name == "audios"
+    turns = marked if has_markers else [number for number, message in unspoken.items() if message.role == side]
+    for number, file in _one_each(
+        name, _listed(row, name), turns, "<audio> markers" if has_markers else f"{side} turns"
+    ):
+        if isinstance(file, str) and file.lstrip().startswith("{"):
+            raise BadField(name, "it holds JSON where a path is expected. Give each turn its own audio or tokens")
+        message = replace(messages[number], audio=place.required_audio({name: file}, name))
+        is_transcript = name == "speech" and not marked and side == "user"  # as in VocalNet
+        messages[number] = replace(message, content=None, transcript=message.content) if is_transcript else message
+    return messages
+
+
+def _without_marker(message: Message) -> Message:
+    content, count = MARKER.subn("", message.content or "")
+    if count > 1:
+        raise BadField("content", "a turn can have only one <audio>")
+    if other := OTHER_MARKER.search(content):
+        raise BadField("content", f"{other[0]} stands for audio in a way that is not understood")
+    return replace(message, content=content.strip() or None)
+
+
+class PromptsImporter(Importer):
+    """Reads plain text, one prompt a line, for `synthesize --backbone`."""
+
+    takes_columns = False
+
+    def recognises(self, path: Path, options: ImportOptions) -> bool:
+        is_text = path.is_file() and path.suffix.lower() == ".txt" and not options.columns
+        return is_text and not options.needs_replies and not TableImporter().recognises(path, options)
+
+    def read(self, path: Path, options: ImportOptions) -> Iterator[Record]:
+        for number, line in numbered_lines(path, options.encoding):
+            if prompt := fields.text({"prompt": line}, "prompt"):
+                yield Record(f"{path.stem}-{number}", (Message("user", prompt),), f"{path}, line {number}")
