@@ -1,9 +1,6 @@
 """Other people's formats, and tables as people save them."""
 
-import gzip
-import io
 import json
-import tarfile
 import unicodedata
 
 import av
@@ -14,61 +11,16 @@ import soundfile
 import torch
 
 from tests.support import ToneCodec, refusal, result, tone
-from voicegraft.audio import Audio, read_audio
+from tests.support.batch_jobs import TONES
+from tests.support.inputs import SCALE, cut, jsonl, prepared, seconds, tar
+from voicegraft.audio import read_audio
 from voicegraft.corpus.shard_reader import ShardSet
-
-TONES = "--codec=tests.support.ToneCodec"
-# Second n of the scale is the tone of code n, so tokens and pitches show which stretch was read.
-SCALE = ToneCodec().decode_frames(torch.arange(6).repeat_interleave(25)[:, None])
 
 
 @pytest.fixture
 def here(tmp_path):
     SCALE.save_wav(tmp_path / "scale.wav")
     return tmp_path
-
-
-def prepared(path, *options):
-    """For each dialogue its id and turns: text, and which seconds of the scale its speech holds."""
-    out = path.parent / f"out-{len(list(path.parent.glob('out-*')))}"
-    result("prepare", path, "--out", out, TONES, *options)
-
-    def described(turn):
-        tokens = ToneCodec().encode(turn.clip.audio) if turn.clip else turn.tokens
-        return turn.as_text, None if tokens is None else tokens.unique().tolist()
-
-    return {dialogue.id: [described(turn) for turn in dialogue.turns] for dialogue in ShardSet.open(str(out))}
-
-
-def jsonl(path, *rows):
-    text = "".join(json.dumps(row) + "\n" for row in rows).encode()
-    path.write_bytes(gzip.compress(text) if path.suffix == ".gz" else text)
-    return path
-
-
-def tar(path, members):
-    with tarfile.open(path, "w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return path
-
-
-def seconds(first, stop):
-    return Audio(SCALE.samples[first * 8000 : stop * 8000], 8000).encode("flac")
-
-
-def cut(name, start, duration, *supervisions, source="scale.wav", kind="file"):
-    recording = {"sources": [{"type": kind, "channels": [0], "source": source}]}
-    return {
-        "id": name,
-        "start": start,
-        "duration": duration,
-        "channel": 0,
-        "recording": recording,
-        "supervisions": supervisions,
-    }
 
 
 def test_lhotse_seeks_to_each_supervision_and_reads_libriheavy_texts(here):
@@ -273,6 +225,9 @@ def test_other_encodings_can_be_named(here, encoding):
         ),
         ("printed.csv", """audio,question,answers\nscale.wav,Where?,"['a; b' ""it's""]"\n""", ["a; b", "it's"]),
         ("voicebench.jsonl", '{"audio": "scale.wav", "prompt": "Where?", "reference": "Paris"}', ["Paris"]),
+        ("big_bench.jsonl", '{"file_name": "scale.wav", "question": "Where?", "official_answer": 7}', ["7"]),
+        ("reasoning.csv", "Prompt,参考答案,audio_filename\nWhere?,Paris,q.wav\n", ["Paris"]),
+        ("alpaca.csv", "instruction,output,audio_filename\nWhere?,In Paris.,q.wav\n", []),
         ("covost.jsonl", '{"audio": "scale.wav", "sentence": "Where?", "translation": "Wo?"}', []),
         (
             "own.jsonl",

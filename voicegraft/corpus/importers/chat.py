@@ -40,7 +40,8 @@ class ChatImporter(RowImporter):
         if system := fields.text(row, "system"):
             messages.insert(0, Message("system", system))
         record = Record(fields.text(row, "id") or "", tuple(map(_without_marker, messages)))
-        refuse_lost_audio(row, has_speech=any(each.audio or each.tokens for each in messages))
+        has_speech = any(each.audio or each.tokens for each in messages)
+        refuse_lost_audio(row, has_speech=has_speech and not any("_audio" in name for name in row))
         return [record]
 
 
