@@ -92,8 +92,8 @@ def test_columns_name_the_sides_of_an_exchange_and_must_exist(folder):
 
 
 def test_pipers_second_column_is_the_speaker_and_a_stray_bar_spoils_only_its_row(folder):
-    rows = "wavs/a.flac|ann|It is one.\nb.flac|It is two.\na|ann|One | or two.\n"
-    write_files(folder, {"wavs/a.flac": ONE, "wavs/b.flac": TWO, "metadata.csv": rows.replace("One |", "It is. |")})
+    rows = "wavs/a.flac|ann|It is one.\nb.flac|It is two.\na|ann|It is. | Or not.\n"
+    write_files(folder, {"wavs/a.flac": ONE, "wavs/b.flac": TWO, "metadata.csv": rows})
     assert speakers(folder, "--max_skipped=0.5") == [("It is one.", "ann"), ("It is two.", None)]
 
 
@@ -342,6 +342,12 @@ def test_an_inputs_own_splits_stay_apart_and_a_fraction_is_taken_from_train(fold
     assert by_split(tmp_path / "named").keys() == {"train", "test", "extra"}
     write_parquet(folder / "stray.parquet", "stray")
     assert "stray.parquet, row 1 is in none of the splits" in refused(folder, ASR)
+
+
+def test_files_that_name_no_split_are_not_mixed_with_a_test_split(folder):
+    write_parquet(folder / "0.parquet", "One")
+    write_parquet(folder / "test/0.parquet", "Two")
+    assert "in none of the splits" in refused(folder, ASR)
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,23 @@ def open_parquet(path: Path) -> pyarrow.parquet.ParquetFile:
     return pyarrow.parquet.ParquetFile(path, buffer_size=PARQUET_BUFFER_BYTES, pre_buffer=False)
 
 
+def whole_binary_columns(file: pyarrow.parquet.ParquetFile) -> Iterator[list[str]]:
+    """Yields, for each row group, the columns such as `audio.bytes` that are known to have bytes in every row."""
+    binary = {
+        number: column.path
+        for number, column in enumerate(file.schema)
+        if (column.physical_type, column.logical_type.type) == ("BYTE_ARRAY", "NONE")
+        and "." not in column.path.removesuffix(".bytes")
+    }
+    for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        yield [name for number, name in binary.items() if _has_no_nulls(group.column(number))]
+
+
+def _has_no_nulls(chunk: pyarrow.parquet.ColumnChunkMetaData) -> bool:
+    # pyarrow aborts the process if it is asked for the statistics of a chunk whose type is not the schema's.
+    return chunk.physical_type == "BYTE_ARRAY" and chunk.is_stats_set and chunk.statistics.null_count == 0
+
+
 class _ColumnCursor:
     """Keeps its place in a column, so that cells which are asked for in order are read once."""
 

@@ -80,7 +80,7 @@ class Replay:
         messages = (message for row in block if isinstance(row, Record) for message in row.messages)
         if any(message.audio and isinstance(message.audio.content, bytes) for message in messages):
             return False
-        with suppress(OSError, pickle.PicklingError):
+        with suppress(OSError, pickle.PicklingError, AttributeError):  # the last is for a local class
             data = zlib.compress(pickle.dumps(block), level=1)
             self._block_sizes.append(len(data))
             return file.write(data) == len(data)

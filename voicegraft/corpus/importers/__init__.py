@@ -70,7 +70,7 @@ def _importer(path: Path, format_name: str | None, options: ImportOptions) -> Im
     kind = FORMATS[format_name] if format_name else _recognise(path, options)
     importer = TableImporter(format_name) if kind is TableImporter else kind()
     if not any(importer.files(path)):
-        raise VoicegraftError(f"Cannot tell the format of {path}: it has no recordings with texts, tars or metadata.")
+        raise VoicegraftError(f"Cannot tell the format of the folder {path}. Name the table or manifest in it.")
     if options.columns and not importer.takes_columns:
         raise VoicegraftError(f"--columns is for tables and tars. Drop it, or read {path} with --format table.")
     return importer
@@ -87,28 +87,38 @@ def _recognise(path: Path, options: ImportOptions) -> type[Importer]:
     return TableImporter  # which lists the columns that it does not know
 
 
-def _read_with_splits(importers: list[tuple[Path, Importer]], options: ImportOptions) -> Iterator[Record | BadRow]:
-    """Gives each row its split, if the names of the files and recordings tell of more than one."""
-    splits = {split_of(file, path) for path, importer in importers for file in importer.files(path)}
-    folders = [path for path, importer in importers if path.is_dir() and isinstance(importer, TableImporter)]
-    splits |= {split_of(file, path) for path in folders for file in walk(path) if AUDIO_NAME.fullmatch(file.name)}
-    splits.discard("")
-    listed = ", ".join(sorted(splits))
-    if len(splits) > 1 and not options.keeps_splits:
-        raise VoicegraftError(f"The input has the splits {listed}, which would be mixed. Name the files of one.")
+def _own_splits(importers: list[tuple[Path, Importer]]) -> list[str]:
+    """Returns the splits that the names of the files and recordings tell of, if there is more than one."""
+    splits = set()
+    has_unnamed = False
     for path, importer in importers:
         for file in importer.files(path):
-            options.tally.use(file)
-            file_split = split_of(file, path) if len(splits) > 1 else ""
-            for record in importer.read(file, replace(options, given=path)):
-                split = file_split
-                for each in record.files if path != file else ():
-                    if isinstance(each, Path):
-                        options.tally.use(each)
-                        split = split or split_of(each, path.absolute())
-                if len(splits) > 1 and not split and isinstance(record, Record):
-                    raise VoicegraftError(f"{record.origin} is in none of the splits {listed}. Prepare it on its own.")
-                yield replace(record, split=split or "train") if len(splits) > 1 else record
+            splits.add(split := split_of(file, path))
+            has_unnamed |= not split and file != path and not isinstance(importer, RecordingsImporter)
+    if has_unnamed and splits & {"val", "test"}:  # such files are then refused, not mixed with the held-out ones
+        splits.add("train")
+    for path in (path for path, importer in importers if path.is_dir() and isinstance(importer, TableImporter)):
+        splits.update(split_of(file, path) for file in walk(path) if AUDIO_NAME.fullmatch(file.name))
+    return sorted(splits - {""}) if len(splits - {""}) > 1 else []
+
+
+def _read_with_splits(importers: list[tuple[Path, Importer]], options: ImportOptions) -> Iterator[Record | BadRow]:
+    splits = ", ".join(_own_splits(importers))
+    if splits and not options.keeps_splits:
+        raise VoicegraftError(f"The input has the splits {splits}, which would be mixed. Name the files of one.")
+    for path, importer, file in ((path, each, file) for path, each in importers for file in each.files(path)):
+        options.tally.use(file)
+        file_split = split_of(file, path) if splits else ""
+        for record in importer.read(file, replace(options, given=path)):
+            named = [each for each in record.files if isinstance(each, Path)] if path != file else []
+            for each in named:
+                options.tally.use(each)
+            if splits:
+                split = file_split or next((split_of(each, path.absolute()) for each in named), "")
+                if not split and isinstance(record, Record):
+                    raise VoicegraftError(f"{record.origin} is in none of the splits {splits}. Prepare it on its own.")
+                record = replace(record, split=split or "train")
+            yield record
 
 
 def _join_rounds(records: Iterable[Record | BadRow]) -> Iterator[Record | BadRow]:

@@ -152,5 +152,5 @@ def refuse_lost_audio(row: Row, has_speech: bool) -> None:
     for name, value in row.unread().items() if isinstance(row, fields.TrackedRow) and not has_speech else ():
         if fields.holds_audio(value):
             raise BadField(
-                name, "it holds audio, and it is not clear whose. Rename it, or give it a role with --columns"
+                name, "it holds audio, and it is not clear whose. Rename or remove it, or in a table use --columns"
             )

@@ -41,7 +41,8 @@ class ChatImporter(RowImporter):
             messages.insert(0, Message("system", system))
         record = Record(fields.text(row, "id") or "", tuple(map(_without_marker, messages)))
         has_speech = any(each.audio or each.tokens for each in messages)
-        refuse_lost_audio(row, has_speech=has_speech and not any("_audio" in name for name in row))
+        names_a_side = any("_audio" in name for name in row)  # such as `reply_audio`, which is lost even beside speech
+        refuse_lost_audio(row, has_speech=has_speech and not names_a_side)
         return [record]
 
 

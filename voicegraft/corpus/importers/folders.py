@@ -70,4 +70,5 @@ def split_of(file: Path, given: Path) -> str:
     if sharded or (file != given and not AUDIO_NAME.fullmatch(file.name)):
         names.append(file.name)
     words = re.findall("[a-z]+", " ".join([own_name, *names]).lower())
-    return next(filter(None, map(SPLIT_WORDS.get, words)), re.sub(r"\W", "_", own_name))
+    # Receipts call shards without a split `all`.
+    return next(filter(None, map(SPLIT_WORDS.get, words)), re.sub(r"\W|(?<=^all)$", "_", own_name))

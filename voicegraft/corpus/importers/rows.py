@@ -15,7 +15,7 @@ from typing import IO, Any
 import ijson
 import pyarrow
 
-from voicegraft.corpus.embedded import PARQUET_BATCH_ROWS, ParquetCell, open_parquet
+from voicegraft.corpus.embedded import PARQUET_BATCH_ROWS, ParquetCell, open_parquet, whole_binary_columns
 from voicegraft.corpus.importers.limits import MAX_JSON_DEPTH, MAX_ROW_CHARACTERS, unpack_gzip
 from voicegraft.errors import VoicegraftError
 
@@ -95,24 +95,20 @@ def _arrow_rows(path: Path) -> Iterator[Row]:
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
-    """Leaves each binary column that has no gaps in the file, and gives the places of its cells instead."""
+    """Leaves the audio in the file where it can, and gives the places of its cells instead."""
     with open_parquet(path) as file:
-        for group in range(file.num_row_groups):
-            chunks = list(map(file.metadata.row_group(group).column, range(len(file.schema))))
-            binary = [
-                column.path
-                for column, chunk in zip(file.schema, chunks, strict=True)
-                if (column.physical_type, column.logical_type.type) == ("BYTE_ARRAY", "NONE")
-                and "." not in column.path.removesuffix(".bytes")
-                and getattr(chunk.statistics, "null_count", None) == 0
-            ]
+        count = 0
+        for group, binary in enumerate(whole_binary_columns(file)):
             others = [column.path for column in file.schema if column.path not in binary]
             batches = file.iter_batches(PARQUET_BATCH_ROWS, [group], others, use_threads=False)
             for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
                 for column in binary:
                     name = column.removesuffix(".bytes")
-                    row[name] = ParquetCell(path.absolute(), column, group, number, row.get(name, {}).get("path"))
+                    row[name] = ParquetCell(path.absolute(), column, group, number, (row.get(name) or {}).get("path"))
+                count += 1
                 yield row
+        if count != file.metadata.num_rows:
+            raise ValueError(f"it has {count} of its {file.metadata.num_rows} rows")
 
 
 def _json_rows(path: Path, encoding: str) -> Iterator[Located]:
