@@ -20,7 +20,7 @@ class DiskDict:
     """A dictionary with text keys that spills into `TMPDIR`. It keeps the order in which keys were first set."""
 
     def __init__(self) -> None:
-        self._database = sqlite3.connect("")
+        self._database = sqlite3.connect("", check_same_thread=False)  # any thread may collect it
         self._database.execute("CREATE TABLE items (key PRIMARY KEY, value)")
         weakref.finalize(self, self._database.close)
 

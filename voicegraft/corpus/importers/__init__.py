@@ -106,7 +106,8 @@ def _read_with_splits(importers: list[tuple[Path, Importer]], options: ImportOpt
     splits = ", ".join(_own_splits(importers))
     if splits and not options.keeps_splits:
         raise VoicegraftError(f"The input has the splits {splits}, which would be mixed. Name the files of one.")
-    for path, importer, file in ((path, each, file) for path, each in importers for file in each.files(path)):
+    files = ((path, importer, file) for path, importer in importers for file in importer.files(path))
+    for path, importer, file in files:
         options.tally.use(file)
         file_split = split_of(file, path) if splits else ""
         for record in importer.read(file, replace(options, given=path)):
