@@ -3,16 +3,15 @@
 import io
 import json
 import re
-import tarfile
 import zlib
 from dataclasses import asdict, dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
+from voicegraft.corpus.tar_reading import DamagedTar, decode_member, sample_in
 from voicegraft.errors import VoicegraftError, require_format
 from voicegraft.speech_codecs import CodecIdentity
 
@@ -20,8 +19,8 @@ SHARD_FORMAT_VERSION = 1
 CATALOGUE_NAME = "dataset.json"
 SHARD_NAME = re.compile(r"[\w-]+\.tar\b")
 INDEX_RECORD = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")])
-NPY_PREFIX = 10  # bytes of magic, version and length, before a header that ends with a line break
 TEXT_FIELDS = ("content", "transcript", "speaker")
+UNDECODABLE = (ValueError, KeyError, TypeError, AttributeError, DamagedTar)
 
 
 class DamagedSample(VoicegraftError):
@@ -91,37 +90,27 @@ def encode_sample(dialogue: Dialogue) -> dict[str, bytes]:
     return {"json": json.dumps({"id": dialogue.id, "messages": messages}, ensure_ascii=False).encode(), **members}
 
 
-def decode_sample(data: bytes, crc32: int) -> Dialogue:
-    """Reads one dialogue from its byte range of a tar."""
+def require_checksum(data: bytes, crc32: int) -> None:
     if zlib.crc32(data) != crc32:
         raise DamagedSample(f"its checksum is wrong{_id_hint(data)}")
+
+
+def decode_sample(data: bytes, crc32: int) -> Dialogue:
+    """Reads one dialogue from its byte range of a tar."""
+    require_checksum(data, crc32)
     try:
-        members = _members(data)
-        description = json.loads(members["json"])
+        members = sample_in(data).members
+        description = decode_member("json", members["json"])
         return Dialogue(description["id"], tuple(_turn(message, members) for message in description["messages"]))
-    except (ValueError, KeyError, TypeError, RecursionError, tarfile.TarError) as error:
+    except UNDECODABLE as error:
         raise DamagedSample(f"it cannot be decoded: {error!r}") from error
-
-
-def _members(data: bytes) -> dict[str, bytes]:
-    with tarfile.TarFile(fileobj=io.BytesIO(data)) as tar:
-        return {each.name.partition(".")[2]: data[each.offset_data : each.offset_data + each.size] for each in tar}
 
 
 def _id_hint(data: bytes) -> str:
     try:
-        return f"; its id reads {json.loads(_members(data)['json'])['id']!r}"
-    except (ValueError, KeyError, TypeError, RecursionError, tarfile.TarError):
+        return f"; its id reads {decode_member('json', sample_in(data).members['json'])['id']!r}"
+    except UNDECODABLE:
         return ""
-
-
-@lru_cache(maxsize=8192)
-def _npy_dtype(header: bytes) -> np.dtype:
-    """Parsing a header takes far longer than reading the tokens after it."""
-    file = io.BytesIO(header)
-    np.lib.format.read_magic(file)
-    _shape, _fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
-    return dtype
 
 
 def _turn(message: dict[str, Any], members: dict[str, bytes]) -> Turn:
@@ -130,9 +119,6 @@ def _turn(message: dict[str, Any], members: dict[str, bytes]) -> Turn:
     if name := message.get("audio"):
         clip = Clip(members[name], name.rpartition(".")[2], message["seconds"])
     if name := message.get("tokens"):
-        start = members[name].index(b"\n", NPY_PREFIX) + 1
-        tokens = torch.from_numpy(
-            np.frombuffer(members[name], _npy_dtype(members[name][:start]), offset=start).astype(np.int64)
-        )
+        tokens = torch.from_numpy(decode_member(name, members[name]).astype(np.int64))
     texts = {field: message.get(field) for field in TEXT_FIELDS}
     return Turn(message["role"], clip=clip, tokens=tokens, answers=tuple(message.get("answers", ())), **texts)
