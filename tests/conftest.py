@@ -1,12 +1,15 @@
 import json
 import os
 import shutil
+import tempfile
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support import corpus, tone
 from tests.support.browser import MICROPHONE_PITCH
+
+_settings = tempfile.TemporaryDirectory()  # `index` notes the tars that it is given in the user's settings
 
 # Ranks talk over loopback only, and storage clients find neither real credentials nor a metadata service.
 os.environ |= {
@@ -22,6 +25,7 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_BASE_URL": "http://127.0.0.1:9",
     "WANDB_ERROR_REPORTING": "false",
+    "XDG_CONFIG_HOME": _settings.name,
 }
 
 
