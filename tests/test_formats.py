@@ -15,18 +15,18 @@ from voicegraft.training.checkpoint_files import newest_checkpoint
 FORMATS = Path(__file__).with_name("formats")
 
 
-@pytest.fixture(params=sorted(path.name for path in FORMATS.iterdir()))
+@pytest.fixture(params=sorted(path.parent.name for path in FORMATS.glob("*/expected.json")))
 def expected(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FORMATS / request.param, tmp_path / "copy"))
     return json.loads(Path("expected.json").read_text())
 
 
-def shard_contents():
+def shard_contents(folder="shards"):
     def described(turn):
         tokens = None if turn.tokens is None else turn.tokens.tolist()
         return [turn.role, turn.content, turn.transcript, turn.speaker, turn.clip and turn.clip.audio.seconds, tokens]
 
-    return {dialogue.id: list(map(described, dialogue.turns)) for dialogue in ShardSet.open("shards")}
+    return {dialogue.id: list(map(described, dialogue.turns)) for dialogue in ShardSet.open(str(folder))}
 
 
 def reply_of(path):
@@ -47,6 +47,13 @@ def continued(method):
 
 def test_shards_open(expected):
     assert shard_contents() == expected["shards"]
+
+
+def test_indexed_tars_open():
+    folder = FORMATS / "v2" / "indexed"
+    wanted = json.loads((folder / "dialogues.json").read_text())
+    shards = ShardSet.open(str(folder))
+    assert (shard_contents(folder), shards.fingerprint) == (wanted["dialogues"], wanted["fingerprint"])
 
 
 @pytest.mark.parametrize("method", ["prime", "drvoice"])

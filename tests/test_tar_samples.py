@@ -166,6 +166,14 @@ def test_nothing_is_guessed(read, message):
     assert message in str(refusal.value)
 
 
+def test_columns_take_the_roles_of_tables_and_an_empty_name_for_none(read):
+    members = {"json": {"q": "Is it on?", "a": "Yes.", "speaker": "Ann"}, "x.wav": b"q", "y.wav": b"no", "npy": TOKENS}
+    reading = read(members, columns={"transcript": "q", "reply": "a", "user_audio": "x.wav", "speaker": ""})
+    assert (turns(reading), reading.passed_over) == (SPOKEN_EXCHANGE, ["member y.wav", "field speaker"])
+    with pytest.raises(VoicegraftError, match="not start"):
+        SampleReader(columns={"start": "offset"})
+
+
 def test_a_lone_utterance_needs_a_task(read):
     with pytest.raises(VoicegraftError, match="needs --task"):
         read({"txt": "Hi.", "npy": TOKENS})

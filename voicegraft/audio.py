@@ -60,13 +60,13 @@ class Audio:
         with torch.autocast("cpu", enabled=False):
             return _resampler(self.rate, rate, self.samples.dtype, self.samples.device)(self.samples)
 
-    def _within_full_scale(self) -> Tensor:
-        # Resampling overshoots on loud clips, and integer formats would clip that.
+    def within_full_scale(self) -> Tensor:
+        """Resampling overshoots on loud clips, and integer formats would clip that."""
         return self.samples / self.samples.abs().max().clamp(min=1.0) if len(self.samples) else self.samples
 
     def encode(self, audio_format: AudioFormat) -> bytes:
         buffer = io.BytesIO()
-        samples = self._within_full_scale().numpy()
+        samples = self.within_full_scale().numpy()
         if audio_format == "opus":
             # Not soundfile, whose Ogg streams get a random serial number: the same audio must give the same bytes.
             with av.open(buffer, "w", format="ogg", options={"fflags": "+bitexact"}) as file:
@@ -79,7 +79,7 @@ class Audio:
     def save_wav(self, path: str | Path, signature: str | None = None) -> None:
         """Writes 16-bit WAV. With a `signature`, `is_signed_wav` knows the file until its sound is changed."""
         buffer = io.BytesIO()
-        soundfile.write(buffer, self._within_full_scale().numpy(), self.rate, format="WAV", subtype="PCM_16")
+        soundfile.write(buffer, self.within_full_scale().numpy(), self.rate, format="WAV", subtype="PCM_16")
         if signature:
             buffer.seek(0)
             with soundfile.SoundFile(buffer, "r+") as sound:  # the tags go last, so the header keeps its usual 44 bytes

@@ -18,6 +18,7 @@ from voicegraft.errors import VoicegraftError
 COMMANDS = {
     "fit": "Start a run, or continue the one in --run_dir.",
     "prepare": "Turn your files into shards.",
+    "index": "Make WebDataset tars trainable where they lie.",
     "synthesize": "Add missing speech with a TTS voice, and write a manifest.",
     "check": "Verify shards and describe them.",
     "plan": "Show a recipe's parameters, memory and data mix, with no weights loaded.",

@@ -5,8 +5,10 @@ from functools import cached_property
 from typing import Literal
 
 from torch import Tensor
+from torch.nn.functional import pad
 
-from voicegraft.audio import HEARING_RATE, Audio, AudioFormat, read_encoded
+from voicegraft.audio import HEARING_RATE, LENGTH_SLACK_SECONDS, Audio, AudioFormat, read_audio, read_encoded
+from voicegraft.errors import VoicegraftError
 
 Role = Literal["system", "user", "assistant"]
 
@@ -16,7 +18,7 @@ class Clip:
     """A user's speech, still encoded: its length is known without decoding it."""
 
     data: bytes
-    audio_format: AudioFormat
+    audio_format: AudioFormat | Literal["original"]  # the last is a file in someone else's tar, of any format and rate
     seconds: float
     is_transformed: bool = False  # it may differ on each pass, so no cache keeps what is computed from it
 
@@ -27,7 +29,15 @@ class Clip:
 
     @cached_property
     def audio(self) -> Audio:
-        return read_encoded(self.data)
+        """The waveform, in mono at 16 kHz."""
+        if self.audio_format != "original":
+            return read_encoded(self.data)
+        heard = Audio(read_audio(self.data).at_rate(HEARING_RATE), HEARING_RATE)
+        if abs(heard.seconds - self.seconds) > LENGTH_SLACK_SECONDS:
+            raise VoicegraftError(f"A clip lasts {heard.seconds:.2f} s, but its index says {self.seconds:.2f} s")
+        # Rows are laid out from `seconds`, and decoders of lossy formats differ in their padding.
+        missing = round(self.seconds * HEARING_RATE) - len(heard.samples)
+        return Audio(pad(heard.within_full_scale(), (0, missing)), HEARING_RATE)
 
     @property
     def is_decoded(self) -> bool:

@@ -1,7 +1,9 @@
 """The shard format: WebDataset tars, an index beside each, and one `dataset.json` for the folder."""
 
+import dataclasses
 import io
 import json
+import math
 import re
 import zlib
 from dataclasses import asdict, dataclass
@@ -16,9 +18,11 @@ from voicegraft.errors import VoicegraftError, require_format
 from voicegraft.speech_codecs import CodecIdentity
 
 SHARD_FORMAT_VERSION = 1
+INDEXED_FORMAT_VERSION = 2  # of a catalogue whose shards are other people's tars
 CATALOGUE_NAME = "dataset.json"
 SHARD_NAME = re.compile(r"[\w-]+\.tar\b")
 INDEX_RECORD = np.dtype([("offset", "<u8"), ("size", "<u4"), ("crc32", "<u4")])
+TAR_BLOCK_BYTES = 512
 TEXT_FIELDS = ("content", "transcript", "speaker")
 UNDECODABLE = (ValueError, KeyError, TypeError, AttributeError, DamagedTar)
 
@@ -40,8 +44,13 @@ class ShardSummary:
 
     def __post_init__(self) -> None:
         # The name becomes part of a path, URL or command.
-        if not SHARD_NAME.fullmatch(self.name) or self.dialogues < 1:
+        if not SHARD_NAME.fullmatch(self.name):
             raise ValueError(self.name)
+        counts = (self.dialogues, self.size, self.index_crc32, self.unspoken_characters)
+        if not all(type(count) is int and 0 <= count < 2**63 for count in counts):
+            raise ValueError(counts)
+        if not 1 <= self.dialogues <= self.size // TAR_BLOCK_BYTES or not 0 <= self.audio_seconds < math.inf:
+            raise ValueError(self)
 
 
 @dataclass(frozen=True)
@@ -56,10 +65,13 @@ class Catalogue:
 
     @classmethod
     def parse(cls, data: bytes, where: str) -> "Catalogue":
+        """Reads the fields that every version has."""
         try:
             fields = json.loads(data)
-            require_format(fields["format_version"], SHARD_FORMAT_VERSION, where)
-            return cls(CodecIdentity(**fields["codec"]), tuple(ShardSummary(**shard) for shard in fields["shards"]))
+            require_format(fields["format_version"], INDEXED_FORMAT_VERSION, where)
+            names = [field.name for field in dataclasses.fields(ShardSummary)]
+            shards = (ShardSummary(**{name: shard[name] for name in names}) for shard in fields["shards"])
+            return cls(CodecIdentity(**fields["codec"]), tuple(shards))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise VoicegraftError(f"{where} was not written by `voicegraft prepare`, or is damaged.") from error
 
@@ -78,8 +90,9 @@ def encode_sample(dialogue: Dialogue) -> dict[str, bytes]:
         if turn.answers:
             message["answers"] = turn.answers
         if turn.clip:
-            message |= {"audio": f"{number}.{turn.clip.audio_format}", "seconds": turn.clip.seconds}
-            members[message["audio"]] = turn.clip.data
+            clip = Clip.from_audio(turn.clip.audio) if turn.clip.audio_format == "original" else turn.clip
+            message |= {"audio": f"{number}.{clip.audio_format}", "seconds": clip.seconds}
+            members[message["audio"]] = clip.data
         if turn.tokens is not None:
             buffer = io.BytesIO()
             tokens = turn.tokens.numpy()
@@ -90,14 +103,10 @@ def encode_sample(dialogue: Dialogue) -> dict[str, bytes]:
     return {"json": json.dumps({"id": dialogue.id, "messages": messages}, ensure_ascii=False).encode(), **members}
 
 
-def require_checksum(data: bytes, crc32: int) -> None:
-    if zlib.crc32(data) != crc32:
-        raise DamagedSample(f"its checksum is wrong{_id_hint(data)}")
-
-
 def decode_sample(data: bytes, crc32: int) -> Dialogue:
     """Reads one dialogue from its byte range of a tar."""
-    require_checksum(data, crc32)
+    if zlib.crc32(data) != crc32:
+        raise DamagedSample(f"its checksum is wrong{_id_hint(data)}")
     try:
         members = sample_in(data).members
         description = decode_member("json", members["json"])

@@ -13,6 +13,7 @@ from voicegraft.corpus.dialogue import Role
 from voicegraft.corpus.records import Answer, AudioSource, BadField, Message, Record, Task, utterance
 from voicegraft.corpus.tar_fields import SampleFields, clean_text, split_extension
 from voicegraft.corpus.tar_reading import TarSample
+from voicegraft.errors import VoicegraftError
 from voicegraft.names import keyword
 
 # For each role that `--columns` can name, its usual JSON fields. A text member counts by its name: `reply.txt`.
@@ -24,6 +25,8 @@ USUAL_NAMES = {
     "speaker": ("speaker",),
     "system": ("system",),
 }
+ROLES = (*USUAL_NAMES, "audio", "reply_audio", "tokens")
+TABLE_ROLES = {"user_audio": "audio", "reply_tokens": "tokens", "transcript": "text", "translation": "reply"}
 USER_STEMS = frozenset({"user", "question", "prompt", "input", "source", "query"})
 REPLY_STEMS = frozenset({"reply", "answer", "response", "assistant", "output", "target"})
 TOKEN_STEMS = REPLY_STEMS | {"tokens", "codes", "units"}
@@ -45,8 +48,16 @@ class SampleReader:
     """Turns samples into records, as `--task`, `--columns` and `--encoding` say."""
 
     task: Task | None = None
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str] = field(default_factory=dict)  # for a role, a member or JSON field; empty for none
     encoding: str = "utf-8-sig"
+
+    def __post_init__(self) -> None:
+        columns = {TABLE_ROLES.get(role, role): name for role, name in self.columns.items()}
+        if len(columns) < len(self.columns) or not columns.keys() <= set(ROLES):
+            raise VoicegraftError(
+                f"For tars, --columns takes each of the roles {', '.join(ROLES)} once, not {', '.join(self.columns)}."
+            )
+        object.__setattr__(self, "columns", columns)
 
     def read(self, sample: TarSample, origin: str = "") -> Reading:
         """Raises `BadField` for a sample that is bad or ambiguous. The record is not yet validated."""
@@ -54,7 +65,7 @@ class SampleReader:
             raise BadField(sample.repeated, "the tar has this member twice")
         fields = SampleFields(sample, self.encoding)
         listed = next((name for name in ("messages", "conversations") if name in fields.fields), None)
-        if listed and not {"text", "reply"} & self.columns.keys():
+        if listed and not self.columns.get("text") and not self.columns.get("reply"):
             messages = self._with_speech(_listed_messages(fields, listed), fields)
         elif (reply := self._text(fields, "reply")) is not None:
             messages = self._with_speech(self._exchange(fields, reply), fields)
@@ -71,7 +82,8 @@ class SampleReader:
 
     def _text(self, fields: SampleFields, role: str) -> str | None:
         if role in self.columns:
-            return fields.text(fields.require(role, self.columns[role]))
+            name = self._only(fields, role, [])
+            return fields.text(name) if name else None
         usual = USUAL_NAMES[role]
         members = [name for name in fields.members_of("text") if _text_name(name) in usual]
         names = [name for name in members + list(usual) if name in members or name in fields.fields]
@@ -86,9 +98,8 @@ class SampleReader:
     def _exchange(self, fields: SampleFields, reply: str) -> list[Message]:
         prompt = self._text(fields, "prompt")
         text = self._text(fields, "text")
-        is_spoken = "audio" in self.columns or any(
-            _stem(name) not in REPLY_STEMS for name in fields.members_of("audio")
-        )
+        recordings = [name for name in fields.members_of("audio") if _stem(name) not in REPLY_STEMS]
+        is_spoken = self.columns.get("audio", [name for name in recordings if name != self.columns.get("reply_audio")])
         if is_spoken and not text and "question" in fields.fields and "prompt" not in self.columns:
             user = Message("user", transcript=prompt)  # as in VoiceAssistant-400K
         elif is_spoken or prompt:
@@ -113,7 +124,7 @@ class SampleReader:
 
     def _only(self, fields: SampleFields, role: str, candidates: list[str]) -> str | None:
         if role in self.columns:
-            return fields.require(role, self.columns[role])
+            return fields.require(role, self.columns[role]) if self.columns[role] else None
         if len(candidates) > 1:
             raise fields.ambiguity(role, candidates)
         return next(iter(candidates), None)
