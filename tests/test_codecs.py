@@ -81,6 +81,18 @@ def test_mimi_gives_the_models_own_codes_and_a_long_clip_loses_no_frame(monkeypa
     assert codec.identity.revision == ShardSet.open("packaged:test").codec.revision
 
 
+@pytest.mark.parametrize("seconds", [30, 31, 52.5, 53, 55, 56.04, 79])
+def test_s3_gives_25_tokens_for_every_second_and_the_librarys_own_where_it_loses_none(seconds):
+    torch.manual_seed(0)
+    codec = random_s3(None)
+    samples = torch.cat([audio.samples for audio in clips()[:3]]).repeat(20)[: round(seconds * 16000)]
+    tokens = codec.encode(Audio(samples, 16000))
+    assert len(tokens) == pytest.approx(25 * seconds, abs=0.5)
+    own, (length,) = codec.tokenizer.quantize(*s3tokenizer.padding([s3tokenizer.log_mel_spectrogram(samples)]))
+    compared = len(tokens) if length == len(tokens) else length - 50
+    assert (tokens[:compared] == own[0, :compared]).float().mean() > 0.99  # padding may tip a rounding
+
+
 def test_s3_versions_are_told_apart_and_no_program_travels_with_the_tokens():
     codec = CosyVoiceCodec(2, repository="r", model_dir="m", voice="v.wav", python="/bin/anything")
     assert codec.identity == CosyVoiceCodec().identity != CosyVoiceCodec(3).identity

@@ -25,16 +25,32 @@ class _Tokenizer(NamedTuple):
     frame_rate: int
 
 
+class _Window(NamedTuple):
+    mel: Tensor  # [bands, frames]
+    kept: slice  # those of its tokens that belong to no other window
+
+
 TOKENIZERS = {
     1: _Tokenizer("speech_tokenizer_v1", codebook_size=4096, frame_rate=50),
     2: _Tokenizer("speech_tokenizer_v2_25hz", codebook_size=6561, frame_rate=25),
     3: _Tokenizer("speech_tokenizer_v3_25hz", codebook_size=6561, frame_rate=25),
 }
+WINDOW_SECONDS = 30
+MARGIN_SECONDS = 2  # at each inner edge of a window, which serve only as context
+MEL_RATE = 100
 VOICE_SECONDS = 30
 SAMPLE_RATE = 24_000
 BATCH = 16
 EXIT_SECONDS = 10
 MODEL_FILES = ("cosyvoice2.yaml", "flow.pt", "hift.pt", "campplus.onnx", "speech_tokenizer_v2.onnx")
+
+
+def _s3tokenizer() -> Any:
+    try:
+        import s3tokenizer
+    except ImportError as error:
+        raise VoicegraftError('Encoding needs an extra. Install it with: pip install ".[cosyvoice]"') from error
+    return s3tokenizer
 
 
 class CosyVoiceCodec(Codec):
@@ -88,11 +104,7 @@ class CosyVoiceCodec(Codec):
     @cached_property
     def tokenizer(self) -> Any:
         try:
-            import s3tokenizer
-        except ImportError as error:
-            raise VoicegraftError('Encoding needs an extra. Install it with: pip install ".[cosyvoice]"') from error
-        try:
-            return s3tokenizer.load_model(self.identity.revision).eval()
+            return _s3tokenizer().load_model(self.identity.revision).eval()
         except (OSError, RuntimeError) as error:
             raise VoicegraftError(
                 f"Cannot fetch the S3 tokenizer ({error}). "
@@ -105,15 +117,35 @@ class CosyVoiceCodec(Codec):
     def encode_batch(self, audios: Sequence[Audio]) -> list[Tensor]:
         codes: dict[int, Tensor] = {}
         order = sorted(range(len(audios)), key=lambda number: audios[number].seconds)
-        for batch in (order[first : first + BATCH] for first in range(0, len(order), BATCH)):
-            tokenizer = self.tokenizer.to(self._device)
-            import s3tokenizer
-
-            waveforms = (audios[number].at_rate(HEARING_RATE) for number in batch)
-            mels = [s3tokenizer.log_mel_spectrogram(each, padding=max(0, 640 - len(each))) for each in waveforms]
-            tokens, lengths = tokenizer.quantize(*(part.to(self._device) for part in s3tokenizer.padding(mels)))
-            codes |= {n: row[:length, None].long().cpu() for n, row, length in zip(batch, tokens, lengths, strict=True)}
+        for clips in (order[first : first + BATCH] for first in range(0, len(order), BATCH)):
+            windows = {clip: self._windows(audios[clip]) for clip in clips}
+            encoded = self._quantize([window.mel for clip in clips for window in windows[clip]])
+            for clip in clips:
+                codes[clip] = torch.cat([next(encoded)[window.kept] for window in windows[clip]])[:, None]
         return [codes[number] for number in range(len(audios))]
+
+    def _windows(self, audio: Audio) -> list[_Window]:
+        """Cuts a clip as s3tokenizer does, but adds no window once the end is reached: there it loses tokens."""
+        s3tokenizer = _s3tokenizer()
+        waveform = audio.at_rate(HEARING_RATE)
+        mel = s3tokenizer.log_mel_spectrogram(waveform, padding=max(0, 640 - len(waveform)))
+        length = WINDOW_SECONDS * MEL_RATE
+        overlap = 2 * MARGIN_SECONDS * MEL_RATE
+        starts = range(0, max(mel.shape[1] - overlap, 1), length - overlap)
+        margin = MARGIN_SECONDS * TOKENIZERS[self.version].frame_rate
+        return [
+            _Window(
+                mel[:, start : start + length], slice(margin if start else 0, -margin if start < starts[-1] else None)
+            )
+            for start in starts
+        ]
+
+    def _quantize(self, mels: list[Tensor]) -> Iterator[Tensor]:
+        tokenizer = self.tokenizer.to(self._device)
+        for first in range(0, len(mels), BATCH):
+            padded = _s3tokenizer().padding(mels[first : first + BATCH])
+            tokens, lengths = tokenizer.quantize(*(part.to(self._device) for part in padded))
+            yield from (row[:length].long().cpu() for row, length in zip(tokens, lengths, strict=True))
 
     @property
     def decoder_problem(self) -> str | None:
