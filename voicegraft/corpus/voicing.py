@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from voicegraft.audio import Audio
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.corpus.records import BadField, Message, Record
+from voicegraft.corpus.spoken_text import spoken_text
 from voicegraft.corpus.tts import TextToSpeech
 from voicegraft.seeding import seeded_random
 
@@ -57,10 +58,11 @@ class Voicer:
             return VoicedMessage(replace(message, speaker=Path(self.reply_voice).stem), audio)
         return VoicedMessage(message)
 
-    def _say(self, text: str, voice: str, *, steady: bool) -> Audio:
-        audio = self.engine.say(text, voice, steady)
-        if not audio.samples.any():
-            raise BadField("content", f"the voice has nothing to say for {text!r}")
+    def _say(self, written: str, voice: str, *, steady: bool) -> Audio:
+        text = spoken_text(written)
+        audio = self.engine.say(text, voice, steady) if text else None
+        if audio is None or not audio.samples.any():
+            raise BadField("content", f"the voice has nothing to say for {written!r}")
         margins = (round(LEAD_SECONDS * audio.rate), round(TAIL_SECONDS * audio.rate))
         audio = Audio(pad(audio.samples * PEAK / audio.samples.abs().max(), margins), audio.rate)
         if self.vet:

@@ -1,0 +1,57 @@
+"""What `synthesize` speaks for a written text."""
+
+import json
+
+import pytest
+
+from tests.support import command
+from tests.support.batch_jobs import BEEPS, TONES, Beeper
+from voicegraft.corpus.records import Message, Record
+from voicegraft.corpus.shard_reader import ShardSet
+from voicegraft.corpus.spoken_text import spoken_text
+from voicegraft.corpus.voicing import Voicer
+
+SPOKEN = {
+    "That is **very** _good_ 👍🏽.": "That is very good.",
+    "# Tea\n\n- boil the `water`\n- pour it!\n\n> ~~Never~~ stir": "Tea. boil the water. pour it! Never stir",
+    "Steps:\n1. Boil\n2. Pour": "Steps: 1. Boil. 2. Pour",
+    "See [the guide](https://example.org) and ![a kettle](k.png)<br><b>now</b>": "See the guide and a kettle now",
+    "| Tea | Minutes |\n|---|---|\n| Green | 2 |": "Tea, Minutes. Green, 2",
+    "```python\nboil()\n```\n---\nDone &amp; dusted 👨‍👩‍👧 🇫🇷": "boil(). Done & dusted",
+    "请先烧**“水”**吧。": "请先烧“水”吧。",
+    "It was cut **short": "It was cut short",
+    "2*3*4 is 24": "2 \N{MULTIPLICATION SIGN} 3 \N{MULTIPLICATION SIGN} 4 is 24",
+    "Press 1️⃣ now": "Press 1 now",
+    "🎉": "",
+}
+PLAIN = [
+    "42.",
+    "-5 is less than 3 * 2, so a < b.",
+    "Call snake_case_name on List<int>.",
+    "[note]: hello",
+    "We're #1 (at 5%)",
+]
+
+
+@pytest.mark.parametrize("written", [*SPOKEN, *PLAIN])
+def test_marks_and_emoji_go_and_every_word_stays(written):
+    assert spoken_text(written) == SPOKEN.get(written, written)
+
+
+def test_the_judge_compares_with_what_was_spoken():
+    judged = []
+    voicer = Voicer(engine=Beeper(), reply_voice="a", user_voices=["b"], vet=lambda text, audio: judged.append(text))
+    voicer.complete(Record("1", (Message("user", "*Hi* 👋"), Message("assistant", "See [this](https://example.org)."))))
+    assert judged == ["Hi", "See this."]
+
+
+def test_shards_keep_the_written_text_beside_the_speech_of_the_spoken_one(tmp_path, capsys):
+    rows = [{"prompt": "Go on.", "reply": reply} for reply in ("That is **very** good. 😀", "😀")]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command("synthesize", tmp_path / "in.jsonl", "--out", tmp_path / "spoken", *BEEPS, "--user_voices")
+    said = [line for line in capsys.readouterr().err.splitlines() if line.startswith("saying")]
+    assert said == ["saying That is very good."]
+    assert "nothing to say for '😀'" in (tmp_path / "spoken" / "dropped.txt").read_text()
+    command("prepare", tmp_path / "spoken" / "manifest.jsonl", "--out", tmp_path / "shards", TONES)
+    (dialogue,) = ShardSet.open(str(tmp_path / "shards"))
+    assert dialogue.turns[1].content == rows[0]["reply"]
