@@ -12,7 +12,7 @@ import torch
 
 from tests.support import tone
 from tests.support.tars import recording
-from voicegraft.audio import read_audio
+from voicegraft.audio import read_audio, read_measured
 from voicegraft.corpus.dialogue import Clip
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.errors import VoicegraftError
@@ -49,7 +49,9 @@ WRONG_LENGTHS = {
 @pytest.mark.parametrize("case", WRONG_LENGTHS)
 def test_the_whole_recording_is_read_when_its_header_has_the_wrong_length(case):
     make, seconds = WRONG_LENGTHS[case]
-    assert read_audio(make()).seconds == pytest.approx(seconds, abs=0.3)
+    audio = read_audio(make())
+    assert audio.seconds == pytest.approx(seconds, abs=0.3)
+    assert torch.equal(read_measured(make(), audio.seconds).samples, audio.samples)
 
 
 @pytest.mark.parametrize("name", ["a.sph", "A.WAV", "a.mp3"])
@@ -66,6 +68,7 @@ def test_a_channel_and_any_stretch_of_it_have_the_samples_that_libsndfile_finds(
     data = written(*encoding.split(), samples=np.stack([NOISE[::-1], NOISE], axis=1))
     wanted = torch.from_numpy(soundfile.read(io.BytesIO(data), dtype="float32")[0])
     torch.testing.assert_close(read_audio(data).samples, wanted.mean(dim=1), atol=1e-5, rtol=0)
+    assert torch.equal(read_measured(data, len(wanted) / 16000).samples, read_audio(data).samples)
     for first in range(8000, 88_000, 2000):
         stretch = read_audio(data, start=first / 16000, duration=0.5, channel=1)
         torch.testing.assert_close(stretch.samples, wanted[first : first + 8000, 1], atol=1e-5, rtol=0)

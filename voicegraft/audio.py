@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -62,7 +63,9 @@ class Audio:
 
     def within_full_scale(self) -> Tensor:
         """Resampling overshoots on loud clips, and integer formats would clip that."""
-        return self.samples / self.samples.abs().max().clamp(min=1.0) if len(self.samples) else self.samples
+        values = self.samples.numpy()
+        peak = max(values.max(initial=1.0), -values.min(initial=-1.0))
+        return self.samples if peak == 1 else self.samples / torch.tensor(peak)
 
     def encode(self, audio_format: AudioFormat) -> bytes:
         buffer = io.BytesIO()
@@ -188,13 +191,15 @@ def _frames(
         if container.format.name == "flac" and stream.duration:  # in which a seek past the end fails
             target = min(target, max(stream.duration - stream.rate, 0))
         container.seek(origin + target, stream=stream)
+    samples_a_tick = float(stream.time_base * stream.rate)
+    is_stamped_late = seeks and stream.codec.name == "vorbis"  # in some of its frames
     position = None if seeks else 0
     for frame in _decoded(container, stream):
-        stated = round(((frame.pts or 0) - origin) * stream.time_base * stream.rate)
+        stated = round(((frame.pts or 0) - origin) * samples_a_tick)
         if position is None:
             position = stated
-        elif seeks and stream.codec.name == "vorbis" and position < start * stream.rate:
-            position = min(position, stated)  # some of its frames are stamped late
+        elif is_stamped_late and position < start * stream.rate:
+            position = min(position, stated)
         yield position, frame
         position += frame.samples  # counted, since a file's timestamps may stand still
 
@@ -228,10 +233,21 @@ def _mono(frame: av.AudioFrame, channel: int | None) -> np.ndarray:
 
 def read_encoded(data: bytes) -> Audio:
     """Reads what `Audio.encode` wrote. It uses libsndfile, since FFmpeg decodes Opus only at 48 kHz."""
-    try:
-        with soundfile.SoundFile(io.BytesIO(data)) as sound:
-            if sound.channels == 1 and 0 < sound.frames <= MAX_CLIP_SECONDS * HEARING_RATE:
-                return Audio(torch.from_numpy(sound.read(dtype="float32")), sound.samplerate)
-    except soundfile.LibsndfileError:
-        pass
+    with suppress(soundfile.LibsndfileError), soundfile.SoundFile(io.BytesIO(data)) as sound:
+        if sound.channels == 1 and 0 < sound.frames <= MAX_CLIP_SECONDS * HEARING_RATE:
+            return Audio(torch.from_numpy(sound.read(dtype="float32")), sound.samplerate)
+    return read_audio(data)
+
+
+def read_measured(data: bytes, seconds: float) -> Audio:
+    """Returns what `read_audio` did when it found the recording to last `seconds`.
+
+    For FLAC and PCM whose header has that length, libsndfile gives the same samples in half the time.
+    """
+    if data[:4] in (b"fLaC", b"RIFF"):
+        with suppress(soundfile.LibsndfileError), soundfile.SoundFile(io.BytesIO(data)) as sound:
+            is_right = abs(sound.frames / sound.samplerate - seconds) <= 1 / HEARING_RATE and sound.samplerate in RATES
+            if is_right and sound.subtype.startswith("PCM") and sound.channels <= 2 and seconds <= MAX_CLIP_SECONDS:
+                samples = sound.read(dtype="float32")
+                return Audio(torch.from_numpy(samples if samples.ndim == 1 else samples.mean(axis=1)), sound.samplerate)
     return read_audio(data)

@@ -7,7 +7,7 @@ from typing import Literal
 from torch import Tensor
 from torch.nn.functional import pad
 
-from voicegraft.audio import HEARING_RATE, LENGTH_SLACK_SECONDS, Audio, AudioFormat, read_audio, read_encoded
+from voicegraft.audio import HEARING_RATE, LENGTH_SLACK_SECONDS, Audio, AudioFormat, read_encoded, read_measured
 from voicegraft.errors import VoicegraftError
 
 Role = Literal["system", "user", "assistant"]
@@ -32,12 +32,13 @@ class Clip:
         """The waveform, in mono at 16 kHz."""
         if self.audio_format != "original":
             return read_encoded(self.data)
-        heard = Audio(read_audio(self.data).at_rate(HEARING_RATE), HEARING_RATE)
+        heard = Audio(read_measured(self.data, self.seconds).at_rate(HEARING_RATE), HEARING_RATE)
         if abs(heard.seconds - self.seconds) > LENGTH_SLACK_SECONDS:
             raise VoicegraftError(f"A clip lasts {heard.seconds:.2f} s, but its index says {self.seconds:.2f} s")
         # Rows are laid out from `seconds`, and decoders of lossy formats differ in their padding.
         missing = round(self.seconds * HEARING_RATE) - len(heard.samples)
-        return Audio(pad(heard.within_full_scale(), (0, missing)), HEARING_RATE)
+        samples = heard.within_full_scale()
+        return Audio(pad(samples, (0, missing)) if missing else samples, HEARING_RATE)
 
     @property
     def is_decoded(self) -> bool:
