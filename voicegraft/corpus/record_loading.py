@@ -63,7 +63,7 @@ class RecordLoader:
         clip = None
         tokens = None
         if message.tokens is not None:
-            tokens = _ready_tokens(message.tokens, self._codec.identity)
+            tokens = ready_tokens(message.tokens, self._codec.identity)
         elif message.audio and (key := _reply_key(message)):
             if key not in self._encoded and key not in self._waiting:
                 self._waiting[key] = message.audio.read()
@@ -94,7 +94,7 @@ class TokenRange:
             if message.tokens is not None and not self._reaches_top and self._replies < REPLIES_FOR_RANGE:
                 self._replies += 1
                 with suppress(BadField):  # it is reported when its shard is written
-                    codes = _ready_tokens(message.tokens, self._codec) % self._codec.codebook_size
+                    codes = ready_tokens(message.tokens, self._codec) % self._codec.codebook_size
                     self._codes.update(codes.tolist())
                     self._reaches_top = 3 * int(codes.max()) >= 2 * self._codec.codebook_size
 
@@ -111,7 +111,7 @@ def _reply_key(message: Message) -> str | None:
     return repr(message.audio) if message.role == "assistant" and message.audio else None
 
 
-def _ready_tokens(source: list[int] | Path, codec: CodecIdentity) -> Tensor:
+def ready_tokens(source: list[int] | Path, codec: CodecIdentity) -> Tensor:
     try:
         values = np.load(source, allow_pickle=False) if isinstance(source, Path) else np.array(source)
     except (OSError, ValueError, EOFError, OverflowError, MemoryError, BadZipFile) as error:
