@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import ToneCodec, corpus, damage, refusal, result, tiny_judge, tone
+from tests.support import ToneCodec, command, corpus, damage, refusal, result, tiny_judge, tone
 from tests.support.batch_jobs import PRIME_EXPORT, TONES, contents, rank_environment
 from tests.support.cluster import Run, forked
 from tests.support.tars import chat_sample, foreign_tars, indexed, recording, serving, write_tar
 from voicegraft.corpus.checking import Findings
+from voicegraft.corpus.dialogue import Clip
 from voicegraft.corpus.index_format import parse_catalogue
 from voicegraft.corpus.indexing import Indexing
 from voicegraft.corpus.shard_format import DamagedSample
@@ -122,6 +123,15 @@ def test_lone_utterances_follow_task_and_columns_and_what_is_passed_over_is_coun
     assert "other options" in refusal("index", tar, "--out", tmp_path / "raw", TONES, "--task=echo")
 
 
+def test_prepare_reads_the_same_dialogues_even_beside_an_index(tmp_path, tars):
+    indexed(tars, tars)
+    command("prepare", tars, "--out", tmp_path / "shards", TONES)
+    for prepared, in_place in zip(ShardSet.open(str(tmp_path / "shards")), ShardSet.open(str(tars)), strict=True):
+        user, reply = in_place.turns
+        user = replace(user, clip=user.clip and Clip.from_audio(user.clip.audio))
+        assert outline(prepared) == outline(replace(in_place, turns=(user, reply)))
+
+
 def test_evaluate_reads_an_indexed_folder(tmp_path, out):
     indexed(write_tar(tmp_path / "a.tar", [chat_sample(key, spoken=False) for key in "ab"]), out)
     options = [f"--judge={tiny_judge(tmp_path / 'judge')}", "--out", tmp_path / "scores.json"]
@@ -141,6 +151,8 @@ def test_what_cannot_be_read_in_place_is_refused_with_the_way_out(tmp_path, tars
     assert "exit status 3, gone" in message(f"pipe:head -c 3000 {tars}/part-000.tar; echo gone >&2; exit 3", TONES)
     assert "part-003.tar does not exist" in message(tars / "part-{000..003}.tar", TONES)
     assert "not whole frames of tones" in message(tars, f"{TONES}:codebooks=2")
+    narrow = write_tar(tmp_path / "narrow.tar", [{"__key__": "a", "txt": "Hi.", "npy": np.arange(0, 4096, 8)}])
+    assert "another codec made them" in message(narrow, "--codec=cosyvoice2", "--task=tts")
     with pytest.raises(VoicegraftError, match="Give --codec"):
         Indexing(inputs=[str(tars)], out=out, codec=CODEC, codec_is_named=False).run()
     (tars / "part-000.tar").rename(tars / "train-000.tar")

@@ -5,7 +5,6 @@ writes the catalogue.
 """
 
 import hashlib
-import heapq
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from voicegraft.corpus import trust
 from voicegraft.corpus.dialogue import Dialogue, Turn
 from voicegraft.corpus.index_format import IndexedCatalogue
 from voicegraft.corpus.index_receipts import IndexedFolder, TarReceipt
+from voicegraft.corpus.record_loading import TokenRange
 from voicegraft.corpus.records import BadRow
 from voicegraft.corpus.sharing import JobLock, Share
 from voicegraft.corpus.storage import version_of, with_retries
@@ -65,6 +65,7 @@ class Indexing:
         self._settings = hashlib.sha256(repr((codec, reading)).encode()).hexdigest()
         self._examples: list[Dialogue] = []
         self._bad_rows = 0
+        self._token_range = TokenRange(self.codec)
 
     def run(self) -> IndexReport:
         folder = self._folder
@@ -87,15 +88,8 @@ class Indexing:
         return report
 
     def _own_tars(self) -> list[ListedTar]:
-        """Deals out the tars, largest first, each to the rank that has the fewest bytes so far."""
-        loads = [(0, rank) for rank in range(self.share.world_size)]
-        own = []
-        for tar in sorted(self._tars, key=lambda tar: -(tar.size or 0)):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + (tar.size or 1), rank))
-            if self.share.owns(rank):
-                own.append(tar)
-        return sorted(own, key=lambda tar: tar.number)
+        own = self.share.balanced({tar.number: tar.size or 1 for tar in self._tars})
+        return [tar for tar in self._tars if tar.number in own]
 
     def _index(self, tar: ListedTar, *, is_published: bool) -> bool:
         """Returns whether the tar had to be read. In a finished job, one without a version is read to find changes."""
@@ -111,9 +105,15 @@ class Indexing:
 
     def _scan(self, tar: ListedTar, version: str | None) -> tuple[TarReceipt, bytes]:
         scan = TarScan(
-            tar=tar, reader=self.reader, codec=self.codec, codec_is_named=self.codec_is_named, watch=self._watch
+            tar=tar,
+            reader=self.reader,
+            codec=self.codec,
+            codec_is_named=self.codec_is_named,
+            token_range=self._token_range,
+            watch=self._watch,
         )
         summary = scan.run()
+        self._token_range.require_plausible()
         if not summary and not scan.skipped:
             say(f"{tar.source} holds no samples.")
         receipt = TarReceipt(

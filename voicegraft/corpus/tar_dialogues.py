@@ -3,12 +3,9 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from voicegraft.audio import HEARING_RATE
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
+from voicegraft.corpus.record_loading import ready_tokens
 from voicegraft.corpus.records import Answer, AudioSource, BadField, Message, Record
 from voicegraft.names import keyword
 from voicegraft.speech_codecs import CodecIdentity
@@ -51,13 +48,7 @@ def _turn(message: Message, codec: CodecIdentity, clip_length: int) -> Turn:
         content=message.content,
         transcript=message.transcript,
         clip=clip,
-        tokens=None if message.tokens is None else _tokens(np.array(message.tokens), codec),
+        tokens=None if message.tokens is None else ready_tokens(message.tokens, codec),
         speaker=message.speaker and keyword(message.speaker),
         answers=message.answers if isinstance(message, Answer) else (),
     )
-
-
-def _tokens(values: np.ndarray, codec: CodecIdentity) -> Tensor:
-    if not codec.holds(values):
-        raise BadField("tokens", f"not whole frames of {codec}, with codebook i offset by i x {codec.codebook_size}")
-    return torch.from_numpy(values.astype(np.int64, copy=False))

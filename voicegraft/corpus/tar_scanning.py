@@ -10,6 +10,7 @@ from typing import IO
 from voicegraft.console import progress
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.index_format import MOST_PADDING, IndexedTar, TarIndexWriter
+from voicegraft.corpus.record_loading import TokenRange
 from voicegraft.corpus.records import BadField, BadRow
 from voicegraft.corpus.storage import open_stream
 from voicegraft.corpus.tar_dialogues import dialogue_of, measure_clips
@@ -69,6 +70,7 @@ class TarScan:
     reader: SampleReader
     codec: CodecIdentity
     codec_is_named: bool
+    token_range: TokenRange
     watch: Callable[[Dialogue | BadRow], None]
     index: TarIndexWriter = field(default_factory=TarIndexWriter)
     skipped: list[str] = field(default_factory=list)
@@ -110,6 +112,7 @@ class TarScan:
             row = BadRow(f"{self.tar.source}, {sample.key}", f"{error}{SCATTERED_HINT * (len(sample.members) == 1)}")
             self.skipped.append(str(row))
             return row
+        self.token_range.add(record)
         self.index.add(offset=sample.start, size=sample.end - sample.start, crc32=crc32, clip_lengths=clip_lengths)
         seconds = dialogue.audio_seconds(self.codec.token_rate)
         self.audio_seconds += seconds

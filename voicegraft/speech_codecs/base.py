@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,12 +39,6 @@ class CodecIdentity:
 
     def __str__(self) -> str:
         return f"{self.name} (revision {self.revision}, {self.codebooks} x {self.codebook_size} codes)"
-
-    def holds(self, tokens: np.ndarray) -> bool:
-        """Whether flat tokens are one or more whole frames, with each token in the range of its codebook."""
-        if not len(tokens) or len(tokens) % self.codebooks:
-            return False
-        return bool((tokens.reshape(-1, self.codebooks) // self.codebook_size == np.arange(self.codebooks)).all())
 
     def require_same(self, other: "CodecIdentity", ours: str, theirs: str) -> None:
         if self != other:
