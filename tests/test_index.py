@@ -145,6 +145,8 @@ def test_what_cannot_be_read_in_place_is_refused_with_the_way_out(tmp_path, tars
     spoken = write_tar(tmp_path / "spoken.tar", [{"__key__": "a", "txt": "Hi.", "wav": recording()}])
     assert "needs --task" in message(spoken, TONES)
     assert "must still encode" in (refused := message(spoken, TONES, "--task=tts")) and "voicegraft prepare" in refused
+    shutil.copytree(out, tmp_path / "same folder")
+    assert result("prepare", spoken, "--out", tmp_path / "same folder", TONES, "--task=tts")["dialogues"] == 1
     packed = tmp_path / "packed.tar.gz"
     packed.write_bytes(gzip.compress((tars / "part-000.tar").read_bytes()))
     assert "compressed with gzip" in (refused := message(packed, TONES)) and "voicegraft prepare" in refused
@@ -215,7 +217,15 @@ def test_commands_and_outside_files_are_followed_only_for_one_who_named_them(tmp
 
 @pytest.mark.parametrize(
     "address",
-    ["../tars/part-000.tar", "~/part-000.tar", "a.tar; true", "http://127.0.0.1:9/a::file://a.tar", "pipe:true"],
+    [
+        "../tars/part-000.tar",
+        "~/part-000.tar",
+        "a.tar; true",
+        ".ssh/id.tar",
+        "notes.txt",
+        "http://127.0.0.1:9/a::file://a.tar",
+        "pipe:true",
+    ],
 )
 def test_a_rewritten_catalogue_loses_its_trust(tars, out, address):
     indexed(tars, out)

@@ -147,11 +147,12 @@ class Indexing:
         if not all(map(self._folder.has_receipt, self._tars)) or not all(map(self._sound_receipt, self._tars)):
             return self._report(own)
         report = replace(self._report(self._tars), finished=True)
-        self._folder.write_skipped(self._skipped_rows)
         samples = report.dialogues + report.skipped
         if not samples:
             raise VoicegraftError(f"{', '.join(self.inputs[:3])} holds no samples.")
-        if report.skipped:
+        if report.dialogues:  # a job that could read nothing leaves the folder empty, for `prepare` to take
+            self._folder.write_skipped(self._skipped_rows)
+        if report.dialogues and report.skipped:
             say(f"The {report.skipped} skipped samples are listed in {self._folder.skipped_path}.")
         if report.skipped > self.max_skipped * samples or not report.dialogues:
             for tar in self._tars:  # those without a version are read again next time, in case they were mended

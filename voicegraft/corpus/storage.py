@@ -18,7 +18,7 @@ T = TypeVar("T")
 PIPE = "pipe:"
 HTTP = ("http://", "https://")
 HTTP_SILENCE_SECONDS = 300
-VERSION_FIELDS = ("mtime", "ctime", "ETag", "etag", "Last-Modified", "LastModified", "generation")
+VERSION_FIELDS = ("mtime", "created", "ETag", "etag", "Last-Modified", "LastModified", "generation")
 PACKAGED = "packaged:"
 PACKAGED_ROOT = Path(__file__).parent.parent / "demo_corpus"
 

@@ -1,6 +1,6 @@
 """Which tars a catalogue may point to. It is data, and may have come from anyone.
 
-Any catalogue may name files within its own folder, and plain URLs. Commands and all other addresses are followed only
+Any catalogue may name tars within its own folder, and plain URLs. Commands and all other addresses are followed only
 from a catalogue on this machine, and only if the user has given `voicegraft index` that same list of tars.
 """
 
@@ -20,7 +20,7 @@ from voicegraft.errors import VoicegraftError
 
 TRUSTED_FOLDERS_VARIABLE = "VOICEGRAFT_TRUST"
 # It may become part of a command, so it has none of the shell's characters. No step starts with a dot, as `..` does.
-WITHIN_FOLDER = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*")
+WITHIN_FOLDER = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*\.tar")
 PLAIN_URL = re.compile(r"(https?|s3|gs|gcs)://(?!.*::).+")  # `::` chains fsspec's file systems
 
 
