@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from voicegraft.audio import Audio, read_audio
+from voicegraft.audio import Audio
 from voicegraft.component import class_path, to_plain
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError, require_range
@@ -92,7 +92,7 @@ def _with_true_bytes(turn: Turn, stored: list[Clip]) -> Turn:
     clip = turn.clip
     if clip is None:
         return turn
-    if clip.is_decoded and not torch.equal(clip.audio.samples, read_audio(clip.data).samples):
+    if clip.is_decoded and not torch.equal(clip.audio.samples, replace(clip).audio.samples):  # a copy decodes anew
         clip = Clip.from_audio(clip.audio)
     return turn if clip in stored else replace(turn, clip=replace(clip, is_transformed=True))
 

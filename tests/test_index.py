@@ -65,6 +65,7 @@ def test_tars_train_in_place_from_disk_http_and_a_pipe_and_a_killed_run_goes_on_
 
         def options(name):
             data = [f"--data.train={tmp_path / name}", f"--data.val={tmp_path / name / 'part-001.tar'}"]
+            data.append("--data.transforms+=voicegraft.datamodules.AddNoise")
             return [*data, "--data.row_positions=160", "--data.row_audio_steps=160", "--checkpoint_every=2"]
 
         reference = Run(tmp_path / "reference", ["tiny-drvoice"])

@@ -34,7 +34,7 @@ TEXT = {"Content-Type": "text/plain"}
 def server():
     """The real command on a tiny random DrVoice, whose text begins with markup and whose speech lasts 1 s."""
     started, heard, gate = queue.Queue(), [], threading.Event()
-    begin, run = DrVoiceConversation._begin, uvicorn.Server.run
+    begin, run = DrVoiceConversation.start_reply, uvicorn.Server.run
     gate.set()
 
     def noting(conversation, user):
@@ -47,7 +47,7 @@ def server():
 
     options = ReplyOptions(text_sampling=Sampling(1), max_text_tokens=36, max_seconds=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DrVoiceConversation, "_begin", noting)
+        patch.setattr(DrVoiceConversation, "start_reply", noting)
         patch.setattr(serve, "reply_options", lambda *_: options)
         patch.setattr(uvicorn.Server, "run", lambda own, sockets: started.put((own, sockets)) or run(own, sockets))
         limits = ["--max_upload_mb=1", "--max_audio_seconds=20", "--max_conversations=4"]
