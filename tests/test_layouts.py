@@ -344,6 +344,19 @@ def test_an_inputs_own_splits_stay_apart_and_a_fraction_is_taken_from_train(fold
     assert "stray.parquet, row 1 is in none of the splits" in refused(folder, ASR)
 
 
+def test_a_split_column_is_obeyed_once_it_names_two(folder, tmp_path):
+    (folder / "a.flac").write_bytes(ONE)
+    table = folder / "rows.csv"
+    table.write_text("audio,text,Split\na.flac,One,Train\na.flac,Two,train\n")
+    result("prepare", table, "--out", tmp_path / "plain", TONES, ASR)
+    assert ShardSet.open(str(tmp_path / "plain")).dialogues == 2
+    table.write_text(table.read_text() + "a.flac,Three,dev\na.flac,Four,test\n")
+    report(table, ASR)
+    assert by_split(folder / "out") == {"train": ["One", "Two"], "val": ["Three"], "test": ["Four"]}
+    table.write_text(table.read_text() + "a.flac,Five,\n")
+    assert "line 6 is in none of the splits" in refused(table, ASR)
+
+
 def test_files_that_name_no_split_are_not_mixed_with_a_test_split(folder):
     write_parquet(folder / "0.parquet", "One")
     write_parquet(folder / "test/0.parquet", "Two")
@@ -360,7 +373,7 @@ def test_files_that_name_no_split_are_not_mixed_with_a_test_split(folder):
 def test_folders_that_name_splits_stay_apart(folder, tmp_path, texts):
     write_files(folder, {"train-clean/a.flac": ONE, "dev/b.flac": TWO, **texts})
     assert report(folder, ASR)["splits"] == {"train": 1, "val": 1}
-    assert by_split(tmp_path / "out") == {"train": ["One"], "val": ["Two"]}
+    assert by_split(folder / "out") == {"train": ["One"], "val": ["Two"]}
 
 
 @pytest.mark.parametrize("name", ["t.tar", "t.parquet"])

@@ -87,13 +87,14 @@ def _recognise(path: Path, options: ImportOptions) -> type[Importer]:
     return TableImporter  # which lists the columns that it does not know
 
 
-def _own_splits(importers: list[tuple[Path, Importer]]) -> list[str]:
-    """Returns the splits that the names of the files and recordings tell of, if there is more than one."""
+def _own_splits(importers: list[tuple[Path, Importer]], options: ImportOptions) -> list[str]:
+    """Returns the splits that rows, or the names of the files and recordings, tell of, if there is more than one."""
     splits = set()
     has_unnamed = False
     for path, importer in importers:
         for file in importer.files(path):
             splits.add(split := split_of(file, path))
+            splits |= importer.splits_in(file, options)
             has_unnamed |= not split and file != path and not isinstance(importer, RecordingsImporter)
     if has_unnamed and splits & {"val", "test"}:  # such files are then refused, not mixed with the held-out ones
         splits.add("train")
@@ -103,7 +104,7 @@ def _own_splits(importers: list[tuple[Path, Importer]]) -> list[str]:
 
 
 def _read_with_splits(importers: list[tuple[Path, Importer]], options: ImportOptions) -> Iterator[Record | BadRow]:
-    splits = ", ".join(_own_splits(importers))
+    splits = ", ".join(_own_splits(importers, options))
     if splits and not options.keeps_splits:
         raise VoicegraftError(f"The input has the splits {splits}, which would be mixed. Name the files of one.")
     files = ((path, importer, file) for path, importer in importers for file in importer.files(path))
@@ -115,11 +116,11 @@ def _read_with_splits(importers: list[tuple[Path, Importer]], options: ImportOpt
             for each in named:
                 options.tally.use(each)
             if splits:
-                split = file_split or next((split_of(each, path.absolute()) for each in named), "")
+                split = record.split or file_split or next((split_of(each, path.absolute()) for each in named), "")
                 if not split and isinstance(record, Record):
                     raise VoicegraftError(f"{record.origin} is in none of the splits {splits}. Prepare it on its own.")
                 record = replace(record, split=split or "train")
-            yield record
+            yield record if splits or not record.split else replace(record, split="")
 
 
 def _join_rounds(records: Iterable[Record | BadRow]) -> Iterator[Record | BadRow]:

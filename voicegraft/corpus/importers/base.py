@@ -4,13 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from voicegraft.component import Component
 from voicegraft.corpus.embedded import Embedded
 from voicegraft.corpus.importers import fields
-from voicegraft.corpus.importers.folders import Tally, walk
+from voicegraft.corpus.importers.folders import Tally, split_named, walk
 from voicegraft.corpus.importers.rows import Located, Row, read_rows
 from voicegraft.corpus.records import AudioSource, BadField, BadRow, Record, Task
 from voicegraft.errors import VoicegraftError
@@ -91,6 +91,10 @@ class Importer(Component, ABC):
     def recognises(self, path: Path, options: ImportOptions) -> bool:
         return any(re.fullmatch(self.file_names or "", file.name, re.IGNORECASE) for file in self.files(path))
 
+    def splits_in(self, file: Path, options: ImportOptions) -> set[str]:
+        """Returns the splits that a file's own rows say they are in."""
+        return set()
+
     @abstractmethod
     def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
         """Streams the dialogues of a file or folder, in a fixed order."""
@@ -117,6 +121,14 @@ class RowImporter(Importer):
         rows = (row for each in first_rows for _, row in islice(each, ROWS_TO_RECOGNISE))
         return any(self.claims(row.keys()) for row in rows if isinstance(row, dict))
 
+    def splits_in(self, file: Path, options: ImportOptions) -> set[str]:
+        def is_header(names: Set[str]) -> bool:
+            return "split" in names and (self.claims(names) or bool(options.columns))
+
+        rows = (row for _, row in read_rows(file, options.encoding, is_header) if isinstance(row, dict))
+        first = next(rows, {})
+        return {split_named(row.get("split")) for row in chain([first], rows)} if "split" in first else set()
+
     def read(self, path: Path, options: ImportOptions) -> Iterator[Record | BadRow]:
         for number, (where, row) in enumerate(self.rows(path, options), start=1):
             origin = f"{path}, {where}"
@@ -130,12 +142,12 @@ class RowImporter(Importer):
                 yield BadRow(origin, str(error))
                 continue
             group = _dialogue_name(row)
+            split = split_named(row.get("split"))
             for name in row.unread():
                 options.tally.pass_over(f"field {name}")
             for record in records:
-                yield replace(
-                    record, id=record.id or f"{path.stem}-{number}", origin=origin, group=record.group or group
-                )
+                name = record.id or f"{path.stem}-{number}"
+                yield replace(record, id=name, origin=origin, group=record.group or group, split=split)
 
 
 def _dialogue_name(row: Row) -> str | None:

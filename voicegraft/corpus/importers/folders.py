@@ -69,6 +69,10 @@ def split_of(file: Path, given: Path) -> str:
         own_name = file.parent.name if is_saved_to_disk else sharded[1] if file.parent.name == "data" else ""
     if sharded or (file != given and not AUDIO_NAME.fullmatch(file.name)):
         names.append(file.name)
-    words = re.findall("[a-z]+", " ".join([own_name, *names]).lower())
     # Receipts call shards without a split `all`.
-    return next(filter(None, map(SPLIT_WORDS.get, words)), re.sub(r"\W|(?<=^all)$", "_", own_name))
+    return split_named(" ".join([own_name, *names])) or re.sub(r"\W|(?<=^all)$", "_", own_name)
+
+
+def split_named(text: object) -> str:
+    """Returns the split that the first known word of a text stands for, or nothing."""
+    return next(filter(None, map(SPLIT_WORDS.get, re.findall("[a-z]+", str(text).lower()))), "")
