@@ -248,7 +248,7 @@ def test_a_chat_rows_audio_reaches_its_turn(folder, layout):
         ({"messages": [QUESTION, REPLY], "clip": "a.flac"}, "'clip': it holds audio"),
         ({"messages": [QUESTION | {"voice": {"path": "a.flac"}}, REPLY]}, "'voice': it holds audio"),
         ({"messages": [QUESTION | {"audio": "a.flac"}, REPLY], "reply_audio": "a.flac"}, "'reply_audio': it holds"),
-        ({"messages": [QUESTION | {"audio": {"array": [0.1]}}, REPLY]}, "expected a path"),
+        ({"messages": [QUESTION | {"audio": {"array": [0.1]}}, REPLY]}, "sampling_rate"),
         ({"messages": [QUESTION, REPLY | {"content": "<|audio_start|>[AU0012]"}]}, "not understood"),
         ({"messages": [QUESTION, REPLY], "audio": ['{"path": "a.flac"}']}, "it holds JSON"),
         ({"messages": [QUESTION, REPLY] * 2, "audio": "a.flac"}, "1 files for 2 user turns"),
@@ -373,7 +373,7 @@ def test_files_that_name_no_split_are_not_mixed_with_a_test_split(folder):
 def test_folders_that_name_splits_stay_apart(folder, tmp_path, texts):
     write_files(folder, {"train-clean/a.flac": ONE, "dev/b.flac": TWO, **texts})
     assert report(folder, ASR)["splits"] == {"train": 1, "val": 1}
-    assert by_split(folder / "out") == {"train": ["One"], "val": ["Two"]}
+    assert by_split(tmp_path / "out") == {"train": ["One"], "val": ["Two"]}
 
 
 @pytest.mark.parametrize("name", ["t.tar", "t.parquet"])
@@ -417,3 +417,56 @@ def test_what_the_datasets_library_writes_has_its_counts_texts_and_seconds(folde
     summary = report(folder, ASR)
     assert (summary["dialogues"], summary["skipped"], summary["audio_seconds"]) == (5, 0, 8)
     assert by_split(tmp_path / "out") == {"train": texts["train"], "val": ["Two"], "test": ["Three"]}
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "options"),
+    [
+        ("begin;stop_time", "1;2", []),
+        ("start;end", "1,0;2,00", []),
+        ("Start (s);End (s)", "1;2", ["--columns=start=Start (s),end=End (s)"]),
+    ],
+)
+def test_a_stretch_is_cut_however_its_times_are_typed(folder, header, cells, options):
+    (folder / "scale.flac").write_bytes(SCALE)
+    (folder / "rows.csv").write_text(f"id;audio;text;{header}\na;scale.flac;One;{cells}\n")
+    assert heard(folder / "rows.csv", *options) == {"a": ("One", [1])}
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "message"),
+    [
+        ("start_ms;end_ms", "1000;2000", "start=start_ms"),
+        ("start;End (s)", "1;2", "end="),
+        ("start;end", "1;2,000", "1.5"),
+    ],
+)
+def test_times_that_are_not_understood_never_give_the_wrong_stretch(folder, header, cells, message):
+    (folder / "scale.flac").write_bytes(SCALE)
+    (folder / "rows.csv").write_text(f"audio;text;{header}\nscale.flac;One;{cells}\n")
+    assert message in refused(folder / "rows.csv", ASR)
+
+
+def test_embedded_audio_is_cut_when_asked_and_never_left_longer_than_its_times(folder):
+    def table(name, audio):
+        row = {"id": "a", "audio": {"bytes": audio, "path": "a.flac"}, "text": "One", "start": 1.0, "end": 2.0}
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), folder / name)
+        return folder / name
+
+    assert "--columns start=" in refused(table("whole.parquet", SCALE), ASR)
+    wanted = {"a": ("One", [1])}
+    assert (
+        heard(folder / "whole.parquet", "--columns=start=start,end=end") == heard(table("cut.parquet", ONE)) == wanted
+    )
+
+
+@pytest.mark.parametrize("saved_as", ["to_parquet", "save_to_disk"])
+def test_datasets_of_arrays_and_class_labels_keep_their_names_and_distinct_ids(folder, saved_as):
+    import datasets
+
+    samples, rate = soundfile.read(io.BytesIO(ONE))
+    for name, label in (("a", 1), ("b", 0)):
+        rows = datasets.Dataset.from_list([{"audio": {"array": samples, "sampling_rate": rate}, "label": label}])
+        place = folder / name / ("rows.parquet" if saved_as == "to_parquet" else "")
+        getattr(rows.cast_column("label", datasets.ClassLabel(names=["no", "yes"])), saved_as)(place)
+    assert list(heard(folder, "--columns=text=label").values()) == [("yes", [1]), ("no", [1])]

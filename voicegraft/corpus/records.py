@@ -15,6 +15,7 @@ from voicegraft.errors import VoicegraftError
 
 Task = Literal["tts", "asr", "echo"]
 SILENT_SWING = 1e-3  # from the lowest sample to the highest, where full scale is 2
+UNCUT_SECONDS = 1.0  # a cut may keep some margin around its stated times
 
 
 class BadField(Exception):
@@ -33,6 +34,7 @@ class AudioSource:
     duration: float | None = None
     channel: int | None = None
     may_be_shorter: bool = False  # than `duration`
+    stated_seconds: float | None = None  # of a recording that is taken to be cut already
     field: str = "audio"  # what the user's file calls it
 
     def __repr__(self) -> str:
@@ -53,6 +55,12 @@ class AudioSource:
             audio = self._decode_content()
         except (VoicegraftError, OSError) as error:
             raise BadField(self.field, str(error)) from error
+        if self.stated_seconds and audio.seconds > self.stated_seconds + UNCUT_SECONDS:
+            raise BadField(
+                self.field,
+                f"it lasts {audio.seconds:.1f} s, but its times span {self.stated_seconds:.1f} s. To cut it, name them "
+                "with --columns start=NAME,end=NAME; to keep it whole, give --columns start=,end=",
+            )
         if audio.samples.max() - audio.samples.min() < SILENT_SWING:
             raise BadField(self.field, "it is silent, or its channels cancel each other when they are averaged")
         return audio

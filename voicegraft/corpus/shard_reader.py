@@ -25,7 +25,7 @@ from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs import CodecIdentity
 
 READ_BLOCK = 64
-INDEX_AGAIN = "Restore it, or run `voicegraft index` again."
+INDEX_AGAIN = "Restore it, or run `voicegraft index` again: with a new --out, if it is gone."
 
 
 @dataclass(frozen=True)

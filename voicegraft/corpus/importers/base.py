@@ -55,8 +55,10 @@ class Place:
         return (self.options.root or self.path.parent) / name.replace("\\", "/")  # Windows tools write backslashes
 
     def audio(self, row: Row, name: str) -> AudioSource | None:
-        """Reads a path, a whole file's bytes, or Parquet's pair of both."""
+        """Reads a path, a whole file's bytes, Parquet's pair of both, or samples with their rate."""
         value = row.get(name)
+        if isinstance(value, dict) and value.get("array"):
+            value = fields.wav_of_samples(value, name)
         if isinstance(value, dict) and not value.keys().isdisjoint({"bytes", "path"}):
             value = value.get("bytes") or value.get("path")
         if isinstance(value, bytes | Embedded):
@@ -146,7 +148,7 @@ class RowImporter(Importer):
             for name in row.unread():
                 options.tally.pass_over(f"field {name}")
             for record in records:
-                name = record.id or f"{path.stem}-{number}"
+                name = record.id or f"{options.tally.distinct_stem(path)}-{number}"
                 yield replace(record, id=name, origin=origin, group=record.group or group, split=split)
 
 

@@ -1,5 +1,6 @@
 """Which column of a table has which *role*, such as the audio or its text: by `--columns`, or by the usual names."""
 
+import re
 import shlex
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ TOKENS = "tokens speech_tokens"
 ANSWERS = "answer reference answer_normalized_value answers answer_normalized_aliases official_answer 参考答案"
 OWN = ("id", "prompt", "user_audio", "transcript", "reply", "reply_audio", "reply_tokens", "speaker")
 COLUMN_ROLES = ("audio", "text", "tokens", *OWN, "answers", "translation", "start", "end", "duration")
+
+TIME_WORDS = {"start": {"start", "begin", "onset", "offset"}, "end": {"end", "stop"}}
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ UTTERANCES = Layout(
     dict.fromkeys(COLUMN_ROLES, "")
     | {"id": "id key utt_id utterance_id", "speaker": "speaker speaker_id speaker_name spk_id client_id"}
     | {"audio": AUDIO, "text": TEXT, "tokens": TOKENS}
-    | {"start": "offset start start_time", "end": "end stop end_time", "duration": "duration"},
+    | {"start": "offset start start_time begin begin_time", "end": "end stop end_time stop_time"}
+    | {"duration": "duration"},
 )
 PROMPTS = Layout("table", ("prompt user_audio",), EXCHANGES.columns)  # its replies are yet to be written
 LAYOUTS = (EXCHANGES, *PUBLISHED, QUESTIONS, INSTRUCTIONS, UTTERANCES, PROMPTS)  # the first that fits is taken
@@ -102,7 +106,23 @@ def choose_columns(
         columns |= _audio_and_text(columns, plain, has_tokens=not {*columns["tokens"]}.isdisjoint(names), found=found)
         if columns["audio"] and "tokens" not in given:  # beside audio they may be tokens of the text
             columns["tokens"] = []
+        if any(isinstance(sample[0].get(name), str) for name in columns["audio"]):  # embedded audio is already cut
+            _refuse_unknown_times(columns, names, given, found)
     return layout, columns
+
+
+def _refuse_unknown_times(
+    columns: dict[str, list[str]], names: list[str], given: Mapping[str, str], found: str
+) -> None:
+    """A column such as `start_ms` says that the rows are stretches, so whole recordings would not match their texts."""
+    others = [name for name in names if name not in chain(*columns.values())]
+    for role, words in TIME_WORDS.items():
+        alike = [name for name in others if words.intersection(re.findall("[a-z]+", name))]
+        if alike and role not in given and set(columns[role]).isdisjoint(names):
+            raise VoicegraftError(
+                f"{found}. If {alike[0]} is the {role} of a stretch in seconds, give --columns "
+                f"{shlex.quote(f'{role}={alike[0]}')}. If the recordings are already cut, give --columns {role}=."
+            )
 
 
 def _audio_and_text(

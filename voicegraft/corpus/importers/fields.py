@@ -1,6 +1,7 @@
 """Typed values out of a row. Text stays as typed, apart from spaces and Unicode's canonical form."""
 
 import ast
+import io
 import math
 import re
 import reprlib
@@ -9,11 +10,16 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+import soundfile
+
 from voicegraft.audio import AUDIO_EXTENSIONS
 from voicegraft.corpus.embedded import Embedded
 from voicegraft.corpus.records import BadField
 from voicegraft.corpus.tar_fields import clean_text
 
+LOUDEST_SAMPLE = 2.0  # resampling overshoots 1, and whole numbers of 16 bits go far beyond
+DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # 1,500 could be either number
 AUDIO_NAME = re.compile(rf".+\.({'|'.join(AUDIO_EXTENSIONS)})", re.IGNORECASE)
 QUOTED = r'"(?:[^"\\]|\\.)*+"' + r"|'(?:[^'\\]|\\.)*+'"
 
@@ -72,6 +78,8 @@ def seconds(row: Mapping[str, Any], name: str) -> float | None:
     value = row.get(name)
     if value is None or value == "":
         return None
+    if isinstance(value, str) and DECIMAL_COMMA.fullmatch(value.strip()):
+        value = value.replace(",", ".")
     try:
         if math.isfinite(number := float(value)):
             return number
@@ -118,3 +126,16 @@ def refuse_misspellings(names: Collection[str], known: tuple[str, ...]) -> None:
 def _closest(name: str, known: tuple[str, ...]) -> str | None:
     close = [each for each in get_close_matches(name.lower(), known, cutoff=0.79) if len(each) > 2]
     return next(iter(close), None)
+
+
+def wav_of_samples(audio: Mapping[str, Any], name: str) -> bytes:
+    """Returns Hugging Face's decoded audio, an `array` with its `sampling_rate`, as the bytes of a file."""
+    buffer = io.BytesIO()
+    try:
+        samples = np.asarray(audio["array"], np.float32).squeeze()
+        if samples.ndim != 1 or np.abs(samples).max() > LOUDEST_SAMPLE:
+            raise ValueError("expected one channel of samples from -1 to 1")
+        soundfile.write(buffer, samples, audio["sampling_rate"], format="WAV", subtype="PCM_32")
+    except (KeyError, TypeError, ValueError, OverflowError, soundfile.LibsndfileError) as error:
+        raise BadField(name, f"it is no array with a sampling_rate: {error}") from error
+    return buffer.getvalue()

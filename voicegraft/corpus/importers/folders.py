@@ -25,12 +25,19 @@ class Tally:
     def __init__(self) -> None:
         self.passed_over: Counter[str] = Counter()
         self._used_files = DiskDict()
+        self._files_by_stem: dict[str, dict[Path, int]] = {}
 
     def pass_over(self, kind: str) -> None:
         self.passed_over[kind if kind in self.passed_over or len(self.passed_over) < MAX_KINDS else "others"] += 1
 
     def use(self, file: Path) -> None:
         self._used_files[os.path.abspath(file)] = True
+
+    def distinct_stem(self, file: Path) -> str:
+        """Returns a file's name for the ids of its rows. Files in several folders may have the same one."""
+        namesakes = self._files_by_stem.setdefault(file.stem, {})
+        number = namesakes.setdefault(file, len(namesakes) + 1)
+        return file.stem if number == 1 else f"{file.stem}~{number}"
 
     def count_unused_files(self, folder: Path) -> None:
         for file in walk(folder, self.pass_over):

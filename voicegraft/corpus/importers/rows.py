@@ -89,14 +89,32 @@ def _columnar_rows(path: Path) -> Iterator[Located]:
 
 def _arrow_rows(path: Path) -> Iterator[Row]:
     with pyarrow.OSFile(str(path)) as file:
-        for batch in pyarrow.ipc.open_stream(file):
+        batches = pyarrow.ipc.open_stream(file)
+        labels = _class_labels(batches.schema)
+        for batch in batches:
             batch.validate(full=True)
-            yield from batch.to_pylist()
+            yield from (_labelled(row, labels) for row in batch.to_pylist())
+
+
+def _class_labels(schema: pyarrow.Schema) -> dict[str, dict[int, str]]:
+    """Hugging Face stores a `ClassLabel` as a number, and its names in the schema."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
+        labelled = (
+            (name, kind) for name, kind in features if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
+        )
+        return {name: dict(enumerate(kind["names"])) for name, kind in labelled}
+    return {}
+
+
+def _labelled(row: Row, labels: dict[str, dict[int, str]]) -> Row:
+    return row | {name: names.get(row[name]) for name, names in labels.items() if isinstance(row.get(name), int)}
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
     """Leaves the audio in the file where it can, and gives the places of its cells instead."""
     with open_parquet(path) as file:
+        labels = _class_labels(file.schema_arrow)
         count = 0
         for group, binary in enumerate(whole_binary_columns(file)):
             others = [column.path for column in file.schema if column.path not in binary]
@@ -106,7 +124,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
                     name = column.removesuffix(".bytes")
                     row[name] = ParquetCell(path.absolute(), column, group, number, (row.get(name) or {}).get("path"))
                 count += 1
-                yield row
+                yield _labelled(row, labels)
         if count != file.metadata.num_rows:
             raise ValueError(f"it has {count} of its {file.metadata.num_rows} rows")
 

@@ -145,15 +145,19 @@ def _located_audio(row: Row, names: Names, place: Place) -> AudioSource | None:
     """Finds the recording, whose folder and suffix some layouts leave out, and the row's stretch of it."""
     column = names["audio"]
     audio = None if column == NO_COLUMN else place.required_audio(row, column)
-    if not audio or not isinstance(row[column], str):
-        return audio  # embedded audio is already cut, and its times are those in a recording that is not here
-    folders = AUDIO_FOLDERS.get(column, ("", "wavs/"))
-    suffixes = ("", ".wav", ".mp3", ".flac")
-    paths = (place.locate(f"{folder}{row[column].strip()}{suffix}") for folder in folders for suffix in suffixes)
+    if not audio:
+        return None
     start = fields.seconds(row, names["start"]) or 0.0
     end = fields.seconds(row, names["end"])
     duration = None if end is None else end - start
     if end is None and (names["start"] in row or column == "audio_filepath"):
         duration = fields.seconds(row, names["duration"]) or None  # of a whole file, it is often a large placeholder
-    content = next(filter(os.path.isfile, paths), audio.content)
-    return replace(audio, content=content, start=start, duration=duration, may_be_shorter=not start and end is None)
+    if isinstance(row[column], str):
+        folders = AUDIO_FOLDERS.get(column, ("", "wavs/"))
+        suffixes = ("", ".wav", ".mp3", ".flac")
+        paths = (place.locate(f"{folder}{row[column].strip()}{suffix}") for folder in folders for suffix in suffixes)
+        audio = replace(audio, content=next(filter(os.path.isfile, paths), audio.content))
+    elif not (place.options.columns.get("start") or place.options.columns.get("end")):
+        # Embedded audio is usually cut already, and its times are those in a recording that is not here.
+        return replace(audio, stated_seconds=duration)
+    return replace(audio, start=start, duration=duration, may_be_shorter=not start and end is None)
