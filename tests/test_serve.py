@@ -40,8 +40,8 @@ def server():
     def noting(conversation, user):
         heard.append((conversation, user))
         forced = iter(conversation._chat.plain_ids(MARKUP))
-        choose = vars(conversation).setdefault("own_choice", conversation._choose_text)
-        conversation._choose_text = lambda logits: (gate.wait(30) and next(forced, None)) or choose(logits)
+        choose = vars(conversation).setdefault("own_choice", conversation.choose_text)
+        conversation.choose_text = lambda logits: (gate.wait(30) and next(forced, None)) or choose(logits)
         conversation._choose_speech = lambda logits: int(logits[:16].argmax())
         return begin(conversation, user)
 

@@ -123,8 +123,9 @@ def test_no_cache_serves_or_keeps_states_across_a_transform(tmp_path, shards, me
     def losses(cache, transforms):
         hearing = {"backbone": WhisperBackbone("openai/whisper-tiny"), "tap_layer": 2} if method == "prime" else {}
         parts = Parts(method, shards, **hearing, **{option: CacheSettings(1, str(tmp_path / cache))})
+        rows = {"turns_per_dialogue": 1, "row_audio_steps": 50} if method == "prime" else {}
         recorded = Losses()
-        data = parts.data(transforms=transforms, val=None, turns_per_dialogue=1, max_dropped=1)
+        data = parts.data(transforms=transforms, val=None, max_dropped=1, **rows)
         parts.trainer(tmp_path, [recorded], max_steps=2, enable_checkpointing=False).fit(
             parts.module(), datamodule=data
         )
