@@ -263,8 +263,6 @@ class DialogueDataModule(LightningDataModule):
         for name, found in mix.dropped_shares().items():
             share = 1 - found.usable_dialogues
             note = f"Source {name!r} drops about {share:.1%} of its samples, most where {found.commonest_reason}."
-            if not found.usable_dialogues:
-                raise VoicegraftError(f"Source {name!r} gives no usable sample: {found.commonest_reason}.")
             is_new = max(self._progress) == 0 or name not in self._known_sources
             if share > self.max_dropped and is_new:
                 raise VoicegraftError(f"{note} Mend that, or allow it with a data.max_dropped above {share:.2f}.")

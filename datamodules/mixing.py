@@ -72,6 +72,8 @@ class Mix:
             for name, key in keys.items():
                 if key not in self._surveys:
                     self._surveys[key] = self._ranks.from_first(lambda: survey(plan, name, number))  # noqa: B023
+                if not (measured := self._surveys[key]).usable_seconds:
+                    raise VoicegraftError(f"Source {name!r} gives no usable sample: {measured.commonest_reason}.")
             found.append({name: self._surveys[key] for name, key in keys.items()})
         return found
 
@@ -83,8 +85,6 @@ class Mix:
         for stage, surveys in zip(plan.stages, self.surveys, strict=True):
             draws = dict.fromkeys(sorted(plan.sources), 0.0)
             for name, found in surveys.items():
-                if not found.usable_seconds:
-                    raise VoicegraftError(f"Source {name!r} gives no usable sample: {found.commonest_reason}.")
                 draws[name] = weights_in(stage, self._weights)[name] / found.seconds_per_draw(plan.sources[name])
             draw_weights.append(draws)
         return replace(plan, draw_weights=draw_weights)

@@ -4,15 +4,14 @@ import json
 import multiprocessing
 import os
 import re
-import resource
 import shlex
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.support import ToneCodec, command, corpus, refusal, result
+from tests.support.batch_jobs import full_disk
 from tests.support.cluster import Run, assert_same_state
 from tests.support.stock import Parts
 from voicegraft.training.checkpoint_files import checkpoint_steps
@@ -81,20 +80,10 @@ def test_a_callbacks_bug_is_one_line_and_costs_no_step(run, tmp_path, options, m
     assert_same_state(run.checkpoint(), unbroken.checkpoint())
 
 
-@contextmanager
-def files_limited_to(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 def test_a_full_disk_is_named_and_leaves_the_earlier_checkpoints(tmp_path, options):
     options = [*options, "--run_dir", tmp_path / "run"]
     command("fit", *options, "--trainer.max_steps=2")
-    with files_limited_to(100_000):
+    with full_disk(100_000):
         message = refusal("fit", *options)
         export = refusal("export", tmp_path / "run", "--out", tmp_path / "export")
     assert message.splitlines()[-1].endswith("step-00000003.ckpt: File too large.")
