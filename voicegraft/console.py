@@ -13,7 +13,9 @@ LOG_LINE_SECONDS = 15
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    # One write: `print` sends the newline apart, and another rank's line could land before it.
+    sys.stderr.write(f"{message}\n")
+    sys.stderr.flush()
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
