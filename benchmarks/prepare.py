@@ -1,6 +1,6 @@
 """Time, peak memory and bytes read by `voicegraft prepare`, on Linux.
 
-python benchmarks/prepare.py [--rows 5000] [--layout manifest|tars|parquet|folder] [--encode] [--ranks 8] [--held_out]
+python benchmarks/prepare.py [--rows 5000] [--layout manifest|tars|parquet|...] [--encode] [--ranks 8] [--held_out]
 
 Each row has 2.5 s of a user's speech. In the manifest its reply is ready tokens or, with --encode, the same clip for
 Mimi to encode. The other layouts are lone utterances. Without --ranks it measures one process at two corpus sizes.
@@ -50,18 +50,26 @@ def clip(number: int) -> bytes:
     return buffer.getvalue()
 
 
+def write_table(table: pyarrow.Table, path: Path) -> None:
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path, ROWS_IN_A_GROUP)
+    else:
+        with pyarrow.ipc.new_stream(path, table.schema) as stream:
+            stream.write_table(table, ROWS_IN_A_GROUP)
+
+
 def write_utterances(folder: Path, rows: int, layout: str) -> Path:
     for first in range(0, rows, ROWS_IN_A_FILE):
         part = folder / f"{first:07d}"
         numbers = range(first, min(first + ROWS_IN_A_FILE, rows))
         samples = [(str(number), clip(number), f"Sentence {number}.") for number in numbers]
-        if layout == "tars":
-            with webdataset.TarWriter(f"{part}.tar") as tar:
+        if layout in ("tars", "gzipped"):
+            with webdataset.TarWriter(f"{part}.tar" if layout == "tars" else f"{part}.tar.gz") as tar:
                 for key, wav, text in samples:
                     tar.write({"__key__": key, "wav": wav, "txt": text})
-        elif layout == "parquet":
+        elif layout in ("parquet", "arrow"):
             table = [{"audio": {"bytes": wav, "path": f"{key}.wav"}, "text": text} for key, wav, text in samples]
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), f"{part}.parquet", ROWS_IN_A_GROUP)
+            write_table(pyarrow.Table.from_pylist(table), part.with_suffix(f".{layout}"))
         else:
             part.mkdir()
             for key, wav, text in samples:
@@ -114,7 +122,9 @@ def measure(scratch: Path, rows: int, options: argparse.Namespace) -> dict[str, 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=5000, help="the usual size; without --ranks, ten times runs too")
-    parser.add_argument("--layout", choices=["manifest", "tars", "parquet", "folder"], default="manifest")
+    parser.add_argument(
+        "--layout", choices=["manifest", "tars", "gzipped", "parquet", "arrow", "folder"], default="manifest"
+    )
     parser.add_argument("--encode", action="store_true")
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--held_out", action="store_true", help="with 5%% each for validation and testing")

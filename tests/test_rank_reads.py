@@ -27,10 +27,14 @@ def write_corpus(folder, layout, rows=ROWS):
     folder.mkdir()
     if layout == "tar":
         tar(folder / "t.tar", files)
-    elif layout == "parquet":
+    elif layout in ("parquet", "arrow"):
         clips = [{"bytes": files[f"{n}.wav"], "path": f"{n}.wav"} for n in range(rows)]
         table = pyarrow.table({"audio": clips, "text": [files[f"{n}.txt"] for n in range(rows)]})
-        pyarrow.parquet.write_table(table, folder / "t.parquet", row_group_size=5)
+        if layout == "parquet":
+            pyarrow.parquet.write_table(table, folder / "t.parquet", row_group_size=5)
+        else:
+            with pyarrow.ipc.new_stream(folder / "t.arrow", table.schema) as stream:
+                stream.write_table(table, max_chunksize=50)
     else:
         write_files(folder, files)
     return folder
@@ -41,7 +45,7 @@ def bytes_read():
 
 
 @pytest.mark.skipif(not COUNTERS.exists(), reason="needs Linux's count of bytes read")
-@pytest.mark.parametrize("layout", ["tar", "parquet", "folder"])
+@pytest.mark.parametrize("layout", ["tar", "parquet", "arrow", "folder"])
 def test_no_rank_reads_twice_its_share_and_together_they_write_what_one_would(tmp_path, monkeypatch, layout):
     folder = write_corpus(tmp_path / "in", layout)
     share = sum(path.stat().st_size for path in folder.iterdir()) / RANKS

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 
+import pyarrow.parquet
 import pytest
 
 from tests.support import result, tone
@@ -66,6 +67,17 @@ def test_copies_of_one_recording_stay_on_one_side_whatever_their_texts(tmp_path)
     rows = [f"{n}-{copy}.wav,Question {n}{copy},Answer {n}{copy}" for n in range(40) for copy in "ab"]
     table = write_table(tmp_path / "t.csv", "user_audio,prompt,reply", rows)
     assert_split_apart(sides(table, lambda each: each.turns[0].clip.data))
+
+
+def test_renamed_copies_in_parquet_stay_on_one_side_when_their_text_is_common(tmp_path):
+    clips = [tone(0.2, 16_000, 200 + 7 * number).encode("flac") for number in range(40)]
+    rows = [
+        {"id": f"{number}/{copy}", "audio": {"bytes": clip, "path": f"{number}-{copy}.flac"}, "text": "seven"}
+        for copy in range(3)
+        for number, clip in enumerate(clips)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "t.parquet")
+    assert_split_apart(sides(tmp_path / "t.parquet", lambda dialogue: dialogue.id.partition("/")[0], "--task=asr"))
 
 
 def test_spoken_digits_are_split_by_recording_and_not_by_digit(tmp_path):

@@ -1,20 +1,24 @@
-"""Recordings that lie inside a tar or a Parquet file, and are read only by the rank that needs them."""
+"""Recordings that lie inside a tar, an Arrow file or a Parquet file, and are read only by the rank that needs them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 
 PARQUET_BATCH_ROWS = 32
 PARQUET_BUFFER_BYTES = 1 << 20
+ARROW_OFFSETS = {pyarrow.binary(): np.int32, pyarrow.large_binary(): np.int64}
 
 
 @dataclass(frozen=True)
-class TarMember:
-    """A range of the bytes of an uncompressed tar."""
+class ByteRange:
+    """A member of an uncompressed tar, or a cell of an Arrow file."""
 
     path: Path
     offset: int
@@ -49,7 +53,36 @@ class ParquetCell:
             raise OSError(f"the Parquet file is damaged ({error})") from error
 
 
-Embedded = TarMember | ParquetCell
+Embedded = ByteRange | ParquetCell
+
+
+def arrow_rows(path: Path) -> tuple[pyarrow.Schema, Iterator[dict[str, Any]]]:
+    """Maps an Arrow stream into memory, and gives each binary cell as its place, so that no audio is read."""
+    with pyarrow.memory_map(str(path)) as file:
+        mapped = file.read_buffer()
+    batches = pyarrow.ipc.open_stream(mapped)
+
+    def values(column: pyarrow.Array) -> list[Any]:
+        if isinstance(column, pyarrow.StructArray) and column.type.num_fields and not column.null_count:
+            names = [field.name for field in column.type]
+            return [dict(zip(names, row, strict=True)) for row in zip(*map(values, column.flatten()), strict=True)]
+        if column.type in ARROW_OFFSETS:
+            _, offsets, data = column.buffers()
+            if data and 0 <= (start := data.address - mapped.address) < mapped.size:  # not if it was compressed
+                bounds = np.frombuffer(offsets, ARROW_OFFSETS[column.type], column.offset + len(column) + 1).tolist()
+                return [
+                    ByteRange(path.absolute(), start + first, end - first) if end > first else None
+                    for first, end in pairwise(bounds[column.offset :])
+                ]
+        return column.to_pylist()
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for batch in batches:
+            batch.validate(full=True)
+            for cells in zip(*map(values, batch.columns), strict=True):
+                yield dict(zip(batch.schema.names, cells, strict=True))
+
+    return batches.schema, rows()
 
 
 def open_parquet(path: Path) -> pyarrow.parquet.ParquetFile:

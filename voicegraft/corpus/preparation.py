@@ -149,7 +149,7 @@ class Preparation:
         if self.held_out and unstamped and self._folder.catalogue_path("train").exists():
             say(f"{self.out} was split by ids, so alike rows may be on both sides. A new folder is split by content.")
         elif self.held_out:
-            self._splits = assign_splits(progress(self._rows, "Splitting"), self.held_out, self.instruction)
+            self._splits = assign_splits(lambda: progress(self._rows, "Splitting"), self.held_out, self.instruction)
         hashes: dict[ShardKey, Any] = defaultdict(hashlib.sha256)
         token_range = TokenRange(self.codec.identity)
         bad = 0

@@ -10,7 +10,7 @@ import hashlib
 import io
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
@@ -18,7 +18,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from voicegraft.corpus.embedded import ParquetCell, TarMember
+from voicegraft.corpus.embedded import ByteRange, ParquetCell
 from voicegraft.corpus.records import AudioSource, BadRow, Message, Record
 from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.names import keyword
@@ -63,24 +63,43 @@ class Feature(NamedTuple):
     context: int  # rows with equal contexts count once towards making it common
     anchors: bool
     joins: bool
+    is_name: bool = False  # whether it rests on the name of a recording that was not read
 
 
-def assign_splits(records: Iterable[Record | BadRow], held_out: HeldOut, instruction: str | None = None) -> bytearray:
-    """Returns each row's place in `SPLITS`. `instruction` is what was put before each prompt, and is ignored."""
+def assign_splits(
+    records: Callable[[], Iterable[Record | BadRow]], held_out: HeldOut, instruction: str | None = None
+) -> bytearray:
+    """Returns each row's place in `SPLITS`. `instruction` is what was put before each prompt, and is ignored.
+
+    Audio in a Parquet file is dear to read, so at first its name stands for it. Where that would be a row's anchor,
+    a renamed copy could land on the other side, and so a second round reads the audio of those rows.
+    """
+    splits, anchored_by_name = _assign(records(), held_out, instruction or "", frozenset())
+    return _assign(records(), held_out, instruction or "", anchored_by_name)[0] if anchored_by_name else splits
+
+
+def _assign(
+    records: Iterable[Record | BadRow], held_out: HeldOut, instruction: str, rows_to_read: Set[int]
+) -> tuple[bytearray, Set[int]]:
     features = (
-        (row, *feature) for row, record in enumerate(records) for feature in _features(record, instruction or "")
+        (row, *feature)
+        for row, record in enumerate(records)
+        for feature in _features(record, instruction, reads_cells=row in rows_to_read)
     )
     try:
         with closing(sqlite3.connect("")) as database:  # a temporary file, so that memory does not grow with the rows
-            database.execute("CREATE TABLE features (row, value, context, anchors, joins)")
-            database.executemany("INSERT INTO features VALUES (?, ?, ?, ?, ?)", features)
+            database.execute("CREATE TABLE features (row, value, context, anchors, joins, is_name)")
+            database.executemany("INSERT INTO features VALUES (?, ?, ?, ?, ?, ?)", features)
             limit = _drop_common(database)
             # SQLite takes a bare column from the row that has the minimum.
-            database.execute("CREATE TABLE anchors (row INTEGER PRIMARY KEY, anchor, position)")
-            database.execute("INSERT INTO anchors SELECT row, value, MIN(rowid) FROM features WHERE anchors GROUP BY 1")
+            database.execute("CREATE TABLE anchors (row INTEGER PRIMARY KEY, anchor, by_name, position)")
+            database.execute(
+                "INSERT INTO anchors SELECT row, value, is_name, MIN(rowid) FROM features WHERE anchors GROUP BY 1"
+            )
             leaders = _join_anchors(database, max(limit, MIN_JOINED_ANCHORS))
             anchors = (anchor for (anchor,) in database.execute("SELECT anchor FROM anchors ORDER BY row"))
-            return bytearray(SPLITS.index(held_out.split_of(leaders.get(anchor, anchor))) for anchor in anchors)
+            splits = bytearray(SPLITS.index(held_out.split_of(leaders.get(anchor, anchor))) for anchor in anchors)
+            return splits, {row for (row,) in database.execute("SELECT row FROM anchors WHERE by_name")}
     except sqlite3.OperationalError as error:
         raise VoicegraftError(f"Cannot work out the splits in a temporary file: {error}. Set TMPDIR.") from error
 
@@ -110,50 +129,51 @@ def _join_anchors(database: sqlite3.Connection, most: float) -> dict[int, int]:
     return {anchor: min(cluster) for anchor, cluster in clusters.items()}
 
 
-def _features(record: Record | BadRow, instruction: str) -> Iterator[Feature]:
+def _features(record: Record | BadRow, instruction: str, *, reads_cells: bool) -> Iterator[Feature]:
     """The last feature stands for the whole row, and is never common."""
     whole = 0
+    has_names = False
     if isinstance(record, Record):
         if record.group:
             yield Feature(stable_seed("group", record.group), context=0, anchors=True, joins=False)
         file = record.origin.rpartition(", ")[0]  # two files may both number their rows from 1
         yield Feature(stable_seed("id", file, record.id), context=0, anchors=False, joins=True)
         spoken = [message for message in record.messages if message.role != "system"]
-        exchanges = [_contents(*pair, instruction) for pair in zip(spoken[::2], spoken[1::2], strict=True)]
+        pairs = zip(spoken[::2], spoken[1::2], strict=True)
+        exchanges = [_contents(user, reply, instruction, reads_cells) for user, reply in pairs]
         for number, contents in enumerate(exchanges):
             # The context ends one exchange later. So the rounds of a dialogue, which each repeat its beginning, do
             # not make that beginning common, but a greeting that opens many dialogues is.
             context = stable_seed(whole, repr(exchanges[number : number + 2]))
             whole = stable_seed(whole, repr(contents))
-            for value, joins in contents.items():
-                yield Feature(value, context=context, anchors=True, joins=joins)
-    yield Feature(whole, context=0, anchors=True, joins=False)
+            has_names |= any(feature.is_name for feature in contents)
+            yield from (feature._replace(context=context) for feature in contents)
+    yield Feature(whole, context=0, anchors=True, joins=False, is_name=has_names)
 
 
-def _contents(user: Message, reply: Message, instruction: str) -> dict[int, bool]:
-    """Returns a hash of each text and recording of an exchange, with whether it joins the rows that share it."""
+def _contents(user: Message, reply: Message, instruction: str, reads_cells: bool) -> list[Feature]:
+    """Returns the distinct texts and recordings of an exchange, with no context yet."""
     texts = [_plain(text) for text in (user.transcript, (user.content or "").removeprefix(instruction), reply.content)]
-    contents = {stable_seed("text", text): len(text) >= LONG_TEXT_CHARACTERS for text in texts if text}
-    for message, words in ((user, user.transcript), (reply, reply.content)):
-        if message.audio:
-            contents[_audio_hash(message.audio, _plain(words))] = True
-    return contents
+    contents = [
+        Feature(stable_seed("text", text), context=0, anchors=True, joins=len(text) >= LONG_TEXT_CHARACTERS)
+        for text in filter(None, texts)
+    ]
+    for audio in filter(None, (user.audio, reply.audio)):
+        is_name = isinstance(audio.content, ParquetCell) and not reads_cells
+        contents.append(Feature(_audio_hash(audio, is_name), context=0, anchors=True, joins=True, is_name=is_name))
+    return list(dict.fromkeys(contents))
 
 
 def _plain(text: str | None) -> str:
     return re.sub(r"[\W_]+", " ", keyword(text or "")).strip()
 
 
-def _audio_hash(audio: AudioSource, words: str) -> int:
-    """It follows the bytes, not the name. Every rank needs it for every row, so it reads only three small blocks.
-
-    A Parquet cell cannot be read in part. There the file name beside it stands for it, or else its place, if its words
-    are long enough to join its copies.
-    """
+def _audio_hash(audio: AudioSource, by_name: bool) -> int:
+    """It follows the bytes, unless `by_name`. Every rank needs it for every row, so it reads three small blocks."""
     content = audio.content
     identity: object
     try:
-        if isinstance(content, ParquetCell) and (content.name or len(words) >= LONG_TEXT_CHARACTERS):
+        if isinstance(content, ParquetCell) and by_name:
             identity = content.name or (content.path.name, content.column, content.group, content.row)
         else:
             identity = _sampled(content.read_bytes() if isinstance(content, ParquetCell) else content)
@@ -162,11 +182,11 @@ def _audio_hash(audio: AudioSource, words: str) -> int:
     return stable_seed("audio", repr(identity), f"{audio.start:.2f}", audio.channel or 0)
 
 
-def _sampled(content: Path | bytes | TarMember) -> str:
-    whole = content.path if isinstance(content, TarMember) else content
+def _sampled(content: Path | bytes | ByteRange) -> str:
+    whole = content.path if isinstance(content, ByteRange) else content
     with whole.open("rb", buffering=0) if isinstance(whole, Path) else io.BytesIO(whole) as file:
-        start = content.offset if isinstance(content, TarMember) else 0
-        size = content.size if isinstance(content, TarMember) else file.seek(0, io.SEEK_END)
+        start = content.offset if isinstance(content, ByteRange) else 0
+        size = content.size if isinstance(content, ByteRange) else file.seek(0, io.SEEK_END)
         digest = hashlib.sha256(str(size).encode())
         for quarter in (1, 2, 3):
             offset = size * quarter // 4

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from voicegraft.corpus.embedded import Embedded, ParquetCell, TarMember
+from voicegraft.corpus.embedded import ByteRange, Embedded, ParquetCell
 
 # A longer recording is usually read a stretch at a time, and hashing all of it for each would cost far more.
 MAX_HASHED_BYTES = 32_000_000
@@ -22,7 +22,7 @@ class Stamp(TypedDict):
     mtime_ns: int
     ctime_ns: int
     sha256: str | None
-    # For a recording inside a tar or a Parquet file, where it lies. The size and times are then that file's.
+    # For a recording inside another file, where it lies. The size and times are then that file's.
     tar_member: NotRequired[list[Any]]
     parquet_cell: NotRequired[list[Any]]
 
@@ -37,7 +37,7 @@ def stamp(source: Path | Embedded) -> Stamp | None:
     except (OSError, ValueError):
         return None
     found = Stamp(size=status.st_size, mtime_ns=status.st_mtime_ns, ctime_ns=status.st_ctime_ns, sha256=sha256)
-    if isinstance(source, TarMember):
+    if isinstance(source, ByteRange):
         found["tar_member"] = [str(source.path), *astuple(source)[1:]]
     elif isinstance(source, ParquetCell):
         found["parquet_cell"] = [str(source.path), *astuple(source)[1:]]
@@ -85,7 +85,7 @@ def first_changed(stamps: Mapping[str, Stamp | None]) -> Path | None:
 
 def _stamped_source(name: str, old: Stamp | None) -> Path | Embedded:
     if old and (place := old.get("tar_member")):
-        return TarMember(Path(place[0]), *place[1:])
+        return ByteRange(Path(place[0]), *place[1:])
     if old and (place := old.get("parquet_cell")):
         return ParquetCell(Path(place[0]), *place[1:])
     return Path(name)

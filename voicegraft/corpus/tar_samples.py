@@ -7,14 +7,13 @@ sample that can be read today must keep its meaning.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from voicegraft.corpus.dialogue import Role
+from voicegraft.corpus.chat_turns import MARKER, read_turn, without_marker
 from voicegraft.corpus.records import Answer, AudioSource, BadField, Message, Record, Task, utterance
 from voicegraft.corpus.tar_fields import SampleFields, clean_text, split_extension
 from voicegraft.corpus.tar_reading import TarSample
 from voicegraft.errors import VoicegraftError
-from voicegraft.names import keyword
 
 # For each role that `--columns` can name, its usual JSON fields. A text member counts by its name: `reply.txt`.
 USUAL_NAMES = {
@@ -32,8 +31,6 @@ REPLY_STEMS = frozenset({"reply", "answer", "response", "assistant", "output", "
 TOKEN_STEMS = REPLY_STEMS | {"tokens", "codes", "units"}
 AUDIO_FIELDS = ("audio", "user_audio", "reply_audio", "audio_url", "audio_path", "audio_filepath", "wav", "speech")
 TURN_FIELDS = frozenset({"role", "from", "content", "value", "transcript", "tokens", "speaker", "answers", "seconds"})
-AUDIO_MARKERS = ("<audio>", "<speech>")
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Reading(NamedTuple):
@@ -203,18 +200,13 @@ def _spoken_by(message: Message, speaker: str) -> Message:
 
 
 def _has_marker(message: Message) -> bool:
-    return any(marker in (message.content or "") for marker in AUDIO_MARKERS)
+    return bool(MARKER.search(message.content or ""))
 
 
 def _without_marker(message: Message) -> Message:
-    if not _has_marker(message):
-        return message
-    content = message.content or ""
-    if sum(map(content.count, AUDIO_MARKERS)) > 1 or (not message.audio and message.tokens is None):
+    if _has_marker(message) and not message.audio and message.tokens is None:
         raise BadField("content", "it has an audio marker for which the sample has no member")
-    for marker in AUDIO_MARKERS:
-        content = content.replace(marker, "")
-    return replace(message, content=content.strip() or None)
+    return without_marker(message)
 
 
 def _listed_messages(fields: SampleFields, name: str) -> list[Message]:
@@ -225,42 +217,16 @@ def _listed_messages(fields: SampleFields, name: str) -> list[Message]:
 
 
 def _message(turn: dict[str, Any], fields: SampleFields) -> Message:
-    role = keyword(clean_text(turn.get("role", turn.get("from")), "role") or "")
-    content, references = _content_parts(turn.get("content", turn.get("value")))
-    references += [turn[name] for name in AUDIO_FIELDS if turn.get(name) not in (None, "")]
-    if len(references) > 1:
-        raise BadField("audio", "a turn can have only one recording")
+    message, recording = read_turn(turn, AUDIO_FIELDS)
     for name in turn.keys() - TURN_FIELDS - {*AUDIO_FIELDS}:
         if "audio" in name.lower() and isinstance(turn[name], str | list | dict):
             raise BadField(name, "it seems to refer to audio. Call it 'audio', and give it the name of a member")
         fields.note_passed_over(f"field messages.{name}")
-    message = Message(
-        cast(Role, SHAREGPT_ROLES.get(role, role)),  # `Record.validate` refuses any other
-        content=content,
-        transcript=clean_text(turn.get("transcript"), "transcript"),
-        audio=fields.referred_audio(references[0], "audio") if references else None,
+    message = replace(
+        message,
+        audio=None if recording is None else fields.referred_audio(recording, "audio"),
         tokens=None if turn.get("tokens") is None else fields.referred_tokens(turn["tokens"], "tokens"),
-        speaker=clean_text(turn.get("speaker"), "speaker"),
     )
     listed = turn.get("answers") or []
     answers = [clean_text(answer, "answers") for answer in (listed if isinstance(listed, list) else [listed])]
     return Answer(**vars(message), answers=tuple(filter(None, answers))) if answers else message
-
-
-def _content_parts(content: object) -> tuple[str | None, list[object]]:
-    """Returns the text of a turn, and the audio that its typed parts refer to."""
-    if not isinstance(content, list):
-        return clean_text(content, "content"), []
-    texts = []
-    references = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "text":
-            texts.append(clean_text(part.get("text"), "content"))
-        elif kind == "audio" and len(part) == 1:
-            texts.append(AUDIO_MARKERS[0])
-        elif kind == "audio":
-            references.append(next((part[name] for name in (*AUDIO_FIELDS, "path", "url") if name in part), None))
-        else:
-            raise BadField("content", "expected parts of the type text or audio")
-    return "\n".join(filter(None, texts)) or None, references

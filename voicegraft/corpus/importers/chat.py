@@ -1,25 +1,18 @@
 """Formats that hold whole dialogues: our manifest and other chat rows, and bare prompts."""
 
-import base64
-import re
 from collections.abc import Iterator, Set
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from voicegraft.corpus.dialogue import Role
+from voicegraft.corpus.chat_turns import AUDIO_FIELDS, MARKER, read_turn, without_marker
 from voicegraft.corpus.importers import fields
 from voicegraft.corpus.importers.base import Importer, ImportOptions, Place, RowImporter, refuse_lost_audio
 from voicegraft.corpus.importers.rows import Row, numbered_lines
 from voicegraft.corpus.importers.table import TableImporter
 from voicegraft.corpus.records import Answer, BadField, Message, Record
-from voicegraft.corpus.tar_samples import SHAREGPT_ROLES
-from voicegraft.names import keyword
 
 MESSAGE_FIELDS = ("role", "content", "transcript", "audio", "tokens", "speaker")
-AUDIO_FIELDS = ("audios", "speech", "audio", "audio_path", "audio_url", "wav")
-MARKER = re.compile(r"<audio>|<speech>|<sound>|<\|audio_bos\|><\|AUDIO\|><\|audio_eos\|>|<\|audio(?:_\d+)?\|>")
-OTHER_MARKER = re.compile(r"<\|\w{0,20}(?:audio|speech)\w{0,20}\|>|</audio>|\[AU\d+\]", re.IGNORECASE)
 
 
 class ChatImporter(RowImporter):
@@ -39,7 +32,7 @@ class ChatImporter(RowImporter):
                 messages[number] = replace(messages[number], tokens=place.tokens({"units": each}, "units", True))
         if system := fields.text(row, "system"):
             messages.insert(0, Message("system", system))
-        record = Record(fields.text(row, "id") or "", tuple(map(_without_marker, messages)))
+        record = Record(fields.text(row, "id") or "", tuple(map(without_marker, messages)))
         has_speech = any(each.audio or each.tokens for each in messages)
         names_a_side = any("_audio" in name for name in row)  # such as `reply_audio`, which is lost even beside speech
         refuse_lost_audio(row, has_speech=has_speech and not names_a_side)
@@ -48,55 +41,13 @@ class ChatImporter(RowImporter):
 
 def _message(turn: fields.TrackedRow, place: Place) -> Message:
     fields.refuse_misspellings(turn, MESSAGE_FIELDS)
-    is_sharegpt = turn.get("from") is not None
-    role = keyword(fields.required_text(turn, "from" if is_sharegpt else "role"))
-    content, references = _content(turn, "value" if is_sharegpt else "content")
-    references += [turn[name] for name in AUDIO_FIELDS if turn.get(name) not in (None, "")]
-    if len(references) > 1:
-        raise BadField("audio", "a turn can have only one recording")
-    message = Message(
-        cast(Role, SHAREGPT_ROLES.get(role, role)),  # `Record.validate` refuses any other
-        content=content,
-        transcript=fields.text(turn, "transcript"),
-        audio=place.audio({"audio": references[0]}, "audio") if references else None,
-        tokens=place.tokens(turn, "tokens"),
-        speaker=fields.text(turn, "speaker"),
-    )
+    message, recording = read_turn(turn)
+    message = replace(message, audio=place.audio({"audio": recording}, "audio"), tokens=place.tokens(turn, "tokens"))
     answers = fields.texts(turn, "answers", ";") if message.role == "assistant" else []
     refuse_lost_audio(turn, has_speech=bool(message.audio or message.tokens))
     for name in turn.unread():
         place.options.tally.pass_over(f"field messages.{name}")
     return Answer(**vars(message), answers=tuple(answers)) if answers else message
-
-
-def _content(turn: Row, name: str) -> tuple[str | None, list[Any]]:
-    """Returns a turn's text, and the recordings in its typed parts. An audio part that names none is a marker."""
-    if not isinstance(turn.get(name), list):
-        return fields.text(turn, name), []
-    texts = []
-    references: list[Any] = []
-    for part in fields.objects(turn, name):
-        values = {key: value for key, value in part.items() if key != "type" and value not in (None, "")}
-        is_audio = part.get("type") in ("audio", "audio_url", "input_audio")
-        if part.get("type") == "text":
-            texts.append(fields.text(part, "text"))
-        elif is_audio and not values:
-            texts.append("<audio>")
-        elif is_audio and len(values) == 1:
-            references += map(_reference, values.values())
-        else:
-            raise BadField(name, f"expected a text part, or an audio part with one recording; got {list(part)}")
-    return "\n".join(filter(None, texts)) or None, references
-
-
-def _reference(value: Any) -> Any:
-    """Unwraps OpenAI's `{"url": ...}` and `{"data": ...}`."""
-    if not isinstance(value, dict):
-        return value
-    try:
-        return base64.b64decode(value["data"]) if value.get("data") else value.get("url") or value
-    except (ValueError, TypeError) as error:
-        raise BadField("input_audio", "its data is not base64") from error
 
 
 def _listed(row: Row, name: str) -> list[Any]:
@@ -127,15 +78,6 @@ def _with_listed_audio(messages: list[Message], row: Row, place: Place) -> list[
         is_transcript = name == "speech" and not marked and side == "user"  # as in VocalNet
         messages[number] = replace(message, content=None, transcript=message.content) if is_transcript else message
     return messages
-
-
-def _without_marker(message: Message) -> Message:
-    content, count = MARKER.subn("", message.content or "")
-    if count > 1:
-        raise BadField("content", "a turn can have only one <audio>")
-    if other := OTHER_MARKER.search(content):
-        raise BadField("content", f"{other[0]} stands for audio in a way that is not understood")
-    return replace(message, content=content.strip() or None)
 
 
 class PromptsImporter(Importer):

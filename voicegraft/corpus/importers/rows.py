@@ -15,7 +15,7 @@ from typing import IO, Any
 import ijson
 import pyarrow
 
-from voicegraft.corpus.embedded import PARQUET_BATCH_ROWS, ParquetCell, open_parquet, whole_binary_columns
+from voicegraft.corpus.embedded import PARQUET_BATCH_ROWS, ParquetCell, arrow_rows, open_parquet, whole_binary_columns
 from voicegraft.corpus.importers.limits import MAX_JSON_DEPTH, MAX_ROW_CHARACTERS, unpack_gzip
 from voicegraft.errors import VoicegraftError
 
@@ -88,12 +88,9 @@ def _columnar_rows(path: Path) -> Iterator[Located]:
 
 
 def _arrow_rows(path: Path) -> Iterator[Row]:
-    with pyarrow.OSFile(str(path)) as file:
-        batches = pyarrow.ipc.open_stream(file)
-        labels = _class_labels(batches.schema)
-        for batch in batches:
-            batch.validate(full=True)
-            yield from (_labelled(row, labels) for row in batch.to_pylist())
+    schema, rows = arrow_rows(path)
+    labels = _class_labels(schema)
+    return (_labelled(row, labels) for row in rows)
 
 
 def _class_labels(schema: pyarrow.Schema) -> dict[str, dict[int, str]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from voicegraft.corpus.embedded import TarMember
+from voicegraft.corpus.embedded import ByteRange
 from voicegraft.corpus.importers.base import Importer, ImportOptions
 from voicegraft.corpus.importers.limits import FREE_TAR_BYTES, require_sane_ratio
 from voicegraft.corpus.records import BadField, BadRow, Record
@@ -16,10 +16,10 @@ from voicegraft.corpus.tar_fields import split_extension
 from voicegraft.corpus.tar_reading import MAX_MEMBER_BYTES, TAR_ERRORS, DamagedTar, TarSample
 from voicegraft.corpus.tar_samples import REPLY_STEMS, USER_STEMS, SampleReader
 
-Members = list[tuple[str, bytes | TarMember]]  # each with its extension
+Members = list[tuple[str, bytes | ByteRange]]  # each with its extension
 
 
-def tar_members(path: Path, options: ImportOptions) -> Iterator[tuple[str, str, bytes | TarMember]]:
+def tar_members(path: Path, options: ImportOptions) -> Iterator[tuple[str, str, bytes | ByteRange]]:
     """Yields each file's name up to its last dot, the rest, and its bytes or, for audio, their place."""
     options.tally.use(path)
     try:
@@ -36,7 +36,7 @@ def tar_members(path: Path, options: ImportOptions) -> Iterator[tuple[str, str, 
                     if not header.isdir():
                         options.tally.pass_over("links, hidden members and members without an extension")
                 elif tar.fileobj is stored and split_extension(extension.lower())[1] == "audio":
-                    yield stem, extension.lower(), TarMember(path.absolute(), header.offset_data, header.size)
+                    yield stem, extension.lower(), ByteRange(path.absolute(), header.offset_data, header.size)
                 elif file := tar.extractfile(header):
                     yield stem, extension.lower(), file.read()
             tar.fileobj.seek(tar.offset)  # tarfile takes a damaged header, or none, for the end
