@@ -66,6 +66,7 @@ class DrVoice(SpeechModule):
         optimizer: dict[str, Any] | None = None,
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
         lora: LoRA | None = None,
+        system: str | None = None,
     ) -> None:
         """
         Args:
@@ -91,6 +92,7 @@ class DrVoice(SpeechModule):
             optimizer: AdamW's settings, or the `class_path` and `init_args` of any torch optimizer.
             speech_sampling: The model's default at inference.
             lora: Trains low-rank adapters on the LLM in place of its own weights.
+            system: The system prompt of dialogues that have none, in training and in the saved model's replies.
         """
         lora = LoRA(**lora) if isinstance(lora, dict) else lora
         super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
@@ -117,10 +119,15 @@ class DrVoice(SpeechModule):
             raise VoicegraftError(
                 "An encoder that trains cannot be cached. Set model.encoder_cache.max_gigabytes to 0."
             )
+        if not encoder.pads_to_window and "encoder" not in frozen:
+            raise VoicegraftError(
+                "An encoder that trains hears whole windows. Set model.encoder.pads_to_window to true."
+            )
         self.pattern_weights = {name: weights[name] for name in PATTERNS if weights.get(name)}
         self.parts = DrVoiceParts(
             llm=llm, encoder=encoder, speech_head_lm=speech_head_lm, trains_encoder="encoder" not in frozen, lora=lora
         )
+        self.system = system or None
         self.frozen = tuple(frozen)
         self.encoder_cache = encoder_cache
         self._terms = {"text": text_weight, "speech": speech_weight}
@@ -161,7 +168,7 @@ class DrVoice(SpeechModule):
         return network
 
     def new_layout(self) -> DrVoiceLayout:
-        return DrVoiceLayout(self.parts, self.network.config, self.pattern_weights)
+        return DrVoiceLayout(self.parts, self.network.config, self.pattern_weights, self.system)
 
     def check_recipe(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> None:
         super().check_recipe(data, stages)
@@ -225,6 +232,7 @@ class DrVoice(SpeechModule):
         parts = self.parts
         return DrVoiceCard(
             codec=self.codec,
+            system=self.system,
             llm=parts.llm.spec(),
             llm_fingerprint=parts.facts.fingerprint,
             encoder=parts.encoder.spec(),

@@ -91,11 +91,6 @@ class Losses:
         """The weighted sum of the terms, each of which is a mean over its own targets."""
         return sum(self.terms[name] * sums.weighted_loss / sums.count for name, sums in self.by_term.items())
 
-    @property
-    def mean_over_targets(self) -> float:
-        terms = self.by_term.values()
-        return sum(sums.weighted_loss for sums in terms) / sum(sums.count for sums in terms)
-
     def details(self, prefix: str) -> dict[str, float]:
         """Returns the loss and accuracy of each term and source that had any target."""
         groups = self.by_term | {f"source_{name}": sums for name, sums in self.by_source.items()}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from voicegraft.backbones import Backbone, Passage
 from voicegraft.datamodules import CacheSettings, DialogueDataModule
@@ -16,11 +17,14 @@ from voicegraft.lightning_modules.base import SpeechModule
 from voicegraft.lightning_modules.losses import Losses, Scores
 from voicegraft.methods.prime_speech import PrimeSpeechCard, PrimeSpeechConfig, PrimeSpeechModel, PrimeSpeechNetwork
 from voicegraft.methods.prime_speech.layout import PrimeBatch, PrimeLayout
+from voicegraft.methods.prime_speech.spelling import HIGHEST_FRAME_RATE, frames_per_step
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.speech_codecs import Codec
 from voicegraft.training.schedule import Stage
 
 DEFAULT_TAP_DEPTH = 2 / 3
+CTC_TERM = "ctc"
+MOST_SPELLING_BYTES = 256
 
 
 class PrimeSpeech(SpeechModule):
@@ -30,6 +34,8 @@ class PrimeSpeech(SpeechModule):
     each step. Each place in a block is a *slot*, and the objective is
 
         loss = sum over slots i of slot_decay ** (i - 1) * mean cross-entropy of slot i
+
+    `spelling_bytes` and `ctc_weight` are additions of ours to the paper's method, for corpora of hours, not years.
     """
 
     method = "prime-speech"
@@ -56,6 +62,9 @@ class PrimeSpeech(SpeechModule):
         compile_layers: bool | None = None,
         optimizer: dict[str, Any] | None = None,
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
+        spelling_bytes: int = 0,
+        ctc_weight: float = 0.0,
+        system: str | None = None,
     ) -> None:
         """
         Args:
@@ -78,6 +87,9 @@ class PrimeSpeech(SpeechModule):
             compile_layers: Whether `torch.compile` runs on the layers. By default it does on a GPU.
             optimizer: AdamW's settings, or the `class_path` and `init_args` of any torch optimizer.
             speech_sampling: The model's default at inference.
+            spelling_bytes: Ours. The post-decoder also reads so many of each text token's first bytes.
+            ctc_weight: Ours. The weight of a CTC loss, for which the post-decoder's states must spell the reply.
+            system: The system prompt of dialogues that have none, in training and in the saved model's replies.
         """
         super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
         require_range("model.tap_layer", tap_layer, least=1)
@@ -91,7 +103,12 @@ class PrimeSpeech(SpeechModule):
         require_range("model.history_dropout", history_dropout, most=1)
         require_range("model.text_noise", text_noise, most=1)
         require_range("model.tap_cache.max_gigabytes", tap_cache.max_gigabytes)
+        require_range("model.spelling_bytes", spelling_bytes, most=MOST_SPELLING_BYTES)
+        require_range("model.ctc_weight", ctc_weight)
         self.backbone = backbone
+        self.system = system or None
+        self.ctc_weight = ctc_weight
+        self._max_block_size = max_block_size
         self.tap_layer = tap_layer
         self.slot_decay = slot_decay
         self.codebook_weights = codebook_weights or []
@@ -106,16 +123,19 @@ class PrimeSpeech(SpeechModule):
             tap_dropout=tap_dropout,
             history_dropout=history_dropout,
             text_noise=text_noise,
+            spelling_bytes=spelling_bytes,
         )
         self._block_size_steps: Counter[int] = Counter()  # the steps that each has been trained for
 
     @property
     def terms(self) -> dict[str, float]:
-        return {f"slot_{slot + 1}": self.slot_decay**slot for slot in range(self.network.config.max_block_size)}
+        slots = {f"slot_{slot + 1}": self.slot_decay**slot for slot in range(self.network.config.max_block_size)}
+        return slots | ({CTC_TERM: self.ctc_weight} if self.ctc_weight else {})
 
     def validation_loss(self, losses: Losses) -> float:
         """Returns the mean over speech tokens. The objective would jump when a stage adds slots."""
-        return losses.mean_over_targets
+        slots = [sums for term, sums in losses.by_term.items() if term != CTC_TERM]
+        return sum(sums.weighted_loss for sums in slots) / sum(sums.count for sums in slots)
 
     @property
     def tapped_layer(self) -> int:
@@ -129,16 +149,18 @@ class PrimeSpeech(SpeechModule):
         return self.backbone.fingerprint
 
     def new_network(self) -> PrimeSpeechNetwork:
+        ctc_splits = frames_per_step(self.codec.token_rate / self._max_block_size, HIGHEST_FRAME_RATE)
         config = self._config(
             tap_width=self.backbone.width,
             embedding_width=self.backbone.embedding_width,
             codebooks=self.codec.codebooks,
             codebook_size=self.codec.codebook_size,
+            ctc_splits=ctc_splits if self.ctc_weight else 0,
         )
         return PrimeSpeechNetwork(config)
 
     def new_layout(self) -> PrimeLayout:
-        return PrimeLayout(self.backbone, self.network.config)
+        return PrimeLayout(self.backbone, self.network.config, self.codec.token_rate, self.system)
 
     def check_recipe(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> None:
         backbone = self.backbone
@@ -175,9 +197,12 @@ class PrimeSpeech(SpeechModule):
     def score(self, batch: PrimeBatch) -> Scores:
         taps = self._taps(batch)
         embeddings = self.backbone.embed(batch.predicting_ids)
-        scores = self.network(taps, embeddings, batch.steps, batch.span_lengths, batch.steps_by_slot, batch.targets)
-        weights = torch.tensor(self._weight_of_each_codebook()).to(scores.loss.device, non_blocking=True)
-        weighted_loss = scores.loss * weights[batch.targets.codebook]
+        scores = self.network(
+            taps, embeddings, batch.steps, batch.span_lengths, batch.steps_by_slot, batch.targets, batch.ctc_targets
+        )
+        by_codebook = torch.tensor(self._weight_of_each_codebook()).to(scores.loss.device, non_blocking=True)
+        weights = pad(by_codebook[batch.targets.codebook], (0, len(batch.ctc_targets.byte_counts)), value=1)
+        weighted_loss = scores.loss * weights
         return Scores(loss=scores.loss, weighted_loss=weighted_loss, correct=scores.correct)
 
     def _weight_of_each_codebook(self) -> list[float]:
@@ -212,6 +237,7 @@ class PrimeSpeech(SpeechModule):
         steps = self._block_size_steps
         return PrimeSpeechCard(
             codec=self.codec,
+            system=self.system,
             backbone=self.backbone.spec(),
             network=self.network.config,
             tap_layer=self.tapped_layer,

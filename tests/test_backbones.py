@@ -11,7 +11,8 @@ import transformers
 
 from tests.support import tone
 from tests.support.language_models import ARCHITECTURES, LeakyBackbone, long_rope, saved_backbone
-from voicegraft.backbones import CausalLMBackbone, Modality, Passage, TinyBackbone, WhisperBackbone
+from voicegraft.backbones import CausalLMBackbone, Modality, Passage, TinyBackbone, TinyEncoder, WhisperBackbone
+from voicegraft.backbones.writing import ReplyWriter
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
@@ -230,3 +231,26 @@ def test_missing_weights_are_an_error(tmp_path):
 
 def test_the_tiny_backbone_never_changes():
     assert TinyBackbone().fingerprint == "f62e976a7d1f551f"  # saved tiny models depend on it
+
+
+def test_replies_that_are_written_in_a_batch_are_the_models_own(smol):
+    system = Turn("system", "Answer in one word.")
+    questions = ("What is the capital of France?", "Name a colour.", "Tell me a long story about a dragon.")
+    histories = [[Turn("user", question)] for question in questions]
+    histories.append([*histories[0], Turn("assistant", "Paris."), Turn("user", "And of Italy?")])
+    unheard = [Turn("user", clip=Clip.from_audio(tone()))]
+    *replies, refused = ReplyWriter(smol, system=system.content, max_tokens=12)([*histories, unheard])
+    wanted = [smol.reference_reply([system, *history], 12) for history in histories]
+    assert [reply if isinstance(reply, str) else None for reply in replies] == [
+        smol.text(tokens) if len(tokens) < 12 else None for tokens in wanted
+    ]
+    assert {type(reply) for reply in replies} == {str, UnusableSample} and "reads text" in str(refused)
+
+
+def test_an_encoder_that_does_not_pad_differs_only_on_a_part_of_a_window():
+    padding, exact = TinyEncoder(), TinyEncoder()
+    exact.pads_to_window = False
+    clip = Clip.from_audio(tone(2.5))
+    wanted, found = padding.frames(clip), exact.frames(clip)
+    torch.testing.assert_close(found[:100], wanted[:100])
+    assert found.shape == wanted.shape and not torch.allclose(found[100:], wanted[100:])

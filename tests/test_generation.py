@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from itertools import islice, repeat
+from random import Random
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from tests.support import scripted, speech, tone
+from tests.support import exchange, scripted, speech, tone
 from tests.support.language_models import long_rope, saved_backbone
 from tests.support.modules import (
     DRVOICE_VARIANTS,
@@ -16,7 +17,7 @@ from tests.support.modules import (
 )
 from tests.support.speech_models import drvoice_model, prime_model
 from voicegraft.backbones import TinyBackbone
-from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import (
     Audio,
@@ -29,6 +30,7 @@ from voicegraft.generation import (
     UnusableSample,
 )
 from voicegraft.kernels import self_check
+from voicegraft.training.schedule import Stage
 
 SHORT = ReplyOptions(max_text_tokens=9, max_seconds=1.5)
 MODELS = {
@@ -68,6 +70,46 @@ def test_a_batch_gives_the_replies_of_one_at_a_time(model, temperature):
         wanted = [plain(talk.reply(turn)) for talk, turn in zip(alone, turns, strict=True)]
         assert list(map(plain, model.reply_many(list(zip(together, turns, strict=True))))) == wanted
         assert len(set(map(repr, wanted))) == 4
+
+
+def test_a_recalled_exchange_leaves_the_state_that_holding_it_does(model):
+    if not getattr(model.network.config, "audio_reset", True):
+        pytest.skip("without the reset, the audio cache holds speech that only this conversation made")
+    end = TinyBackbone().reply_ids
+    parts = [end("one"), end("yes"), end("yes")] if getattr(model.card, "patterns", ()) == ("STC",) else [end("yes")]
+    tokens = speech(7, codebooks=model.codec_identity.codebooks)
+    held = model.conversation(SHORT)
+    held.choose_text = scripted([token for part in parts for token in part])[0].chooser(0)
+    held._choose_speech = scripted([*(tokens % 16).tolist(), 16])[0].chooser(0)
+    assert held.reply(said("one")).stop_reason == "end"
+    recalled = model.conversation(SHORT)
+    recalled.recall(said("one"), Turn("assistant", "yes", tokens=tokens))
+
+    def next_logits(conversation):
+        sampling, shown = scripted(repeat(end("")[0]))
+        conversation.choose_text = sampling.chooser(0)
+        conversation._choose_speech = Sampling().chooser(0)
+        prompt_tokens = conversation.reply(said("two")).prompt_tokens
+        return shown[0], prompt_tokens
+
+    wanted = next_logits(held)
+    torch.testing.assert_close(next_logits(recalled), wanted, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(next_logits(model.conversation(SHORT))[0], wanted[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("build", [build_prime, build_drvoice])
+def test_the_recipes_system_prompt_is_that_of_training_and_of_replies(build):
+    own, plain_module = build(system="Be brief."), build()
+    turns = exchange("hi", "yes", speech(4, codebooks=own.codec.codebooks))
+
+    def positions(module, *system):
+        return module.layout.encode(Dialogue("x", (*system, *turns)), Stage(), Random(0)).size.positions
+
+    assert positions(own) == positions(plain_module, Turn("system", "Be brief.")) > positions(plain_module)
+    assert positions(own, Turn("system", "No.")) == positions(plain_module, Turn("system", "No."))
+    model = own.speech_model(own.new_card(), own.network)
+    used = [model.conversation(ReplyOptions(system=given)).options.system for given in (None, "No.", "")]
+    assert used == ["Be brief.", "No.", None]
 
 
 def test_a_batch_shares_its_passes_and_survives_a_bad_turn():

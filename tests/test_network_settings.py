@@ -34,6 +34,8 @@ def post_decoder(**sizes):
         (PRIME, "max_block_size", 0),
         (PRIME, "history_dropout", 2),
         (PRIME, "text_noise", -1),
+        (PRIME, "spelling_bytes", -1),
+        (PRIME, "ctc_weight", nan),
         (DRVOICE, "group_size", 0),
         (DRVOICE, "text_lead", -1),
         (TinyBackbone, "depth", 0),

@@ -1,40 +1,37 @@
 """`voicegraft serve`, over HTTP on loopback and in Chromium."""
 
 import base64
-import io
 import json
-import queue
 import re
 import socket
 import threading
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
-import httpx
 import numpy as np
 import pytest
-import soundfile
 import torch
-import uvicorn
 from playwright.sync_api import expect
 
 from tests.support import refusal, tone
 from tests.support.browser import MICROPHONE_PITCH
+from tests.support.serving import TEXT, serving, wav
 from voicegraft.cli import serve
-from voicegraft.cli.main import main
 from voicegraft.generation import ReplyOptions, Sampling
 from voicegraft.methods.drvoice.decoding import DrVoiceConversation
+from voicegraft.serve import conversations
 
 EXPORT = Path(__file__).parent / "formats" / "v1" / "drvoice-export"
 MARKUP = "<img src=x onerror=alert(1)>"
-TEXT = {"Content-Type": "text/plain"}
 
 
 @pytest.fixture(scope="module")
 def server():
     """The real command on a tiny random DrVoice, whose text begins with markup and whose speech lasts 1 s."""
-    started, heard, gate = queue.Queue(), [], threading.Event()
-    begin, run = DrVoiceConversation.start_reply, uvicorn.Server.run
+    heard, gate = [], threading.Event()
+    begin = DrVoiceConversation.start_reply
     gate.set()
 
     def noting(conversation, user):
@@ -49,16 +46,8 @@ def server():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(DrVoiceConversation, "start_reply", noting)
         patch.setattr(serve, "reply_options", lambda *_: options)
-        patch.setattr(uvicorn.Server, "run", lambda own, sockets: started.put((own, sockets)) or run(own, sockets))
-        limits = ["--max_upload_mb=1", "--max_audio_seconds=20", "--max_conversations=4"]
-        thread = threading.Thread(target=main, args=(["serve", str(EXPORT), "--port=0", *limits],), daemon=True)
-        thread.start()
-        running, (listener,) = started.get(timeout=120)
-        address, port = listener.getsockname()
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
-            yield SimpleNamespace(client=client, url=str(client.base_url), address=address, heard=heard, gate=gate)
-        running.should_exit = True
-        thread.join(10)
+        with serving(EXPORT, "--max_upload_mb=1", "--max_audio_seconds=20", "--max_conversations=4") as running:
+            yield SimpleNamespace(**vars(running), heard=heard, gate=gate)
 
 
 def opened(server):
@@ -68,11 +57,6 @@ def opened(server):
 def events(response):
     assert response.status_code == 200, response.text
     return [json.loads(line) for line in response.text.split("\n") if line]
-
-
-def wav(samples, rate=16000, kind="WAV", subtype="PCM_16"):
-    soundfile.write(buffer := io.BytesIO(), np.asarray(samples), rate, subtype, format=kind)
-    return buffer.getvalue()
 
 
 def test_it_listens_on_loopback_and_refuses_other_origins_and_names(server):
@@ -148,6 +132,28 @@ def test_a_reply_streams_until_the_next_turn_or_until_its_listener_leaves(server
     assert "stop_reason" in events(second)[-1] and len(steps) <= 4 + 37
 
 
+def test_clients_that_stall_are_dropped_and_hold_no_place(server, monkeypatch):
+    # More than the sockets' buffers hold, so that the server is left waiting to send.
+    monkeypatch.setattr(conversations, "_event", lambda chunk: {"text": "x" * 400_000})
+    with serving(EXPORT, "--max_conversations=2", "--max_stalled_seconds=1") as own, ExitStack() as stack:
+        for length in (2, 2, 100):  # the last never sends its whole turn
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", own.port)))
+            head = f"POST {opened(own)} HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Type: text/plain\r\n"
+            client.sendall(f"{head}Content-Length: {length}\r\n\r\nhi".encode())
+            if length == 2:
+                client.recv(1)
+                wait_until(lambda: all(own.client.post("/conversations").is_success for _ in range(2)))
+        assert b" 408 " in client.recv(100)
+        wait_until(lambda: not own.running.server_state.tasks)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 25
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen" in refusal("serve", EXPORT, f"--port={taken.getsockname()[1]}")
@@ -199,3 +205,51 @@ def test_uploads_typing_errors_and_a_new_conversation_in_a_browser(server, page)
         page.get_by_text("New conversation").click()
     (first, _), (second, typed), (third, _) = server.heard
     assert first is second is not third and typed.content == MARKUP
+
+
+def test_the_space_bar_records_after_a_button_was_clicked(server, page):
+    page.goto(server.url)
+    page.set_input_files("#file", {"name": "a.wav", "mimeType": "audio/wav", "buffer": wav(tone().samples)})
+    expect(page.locator(".reply[data-stop-reason]")).to_have_count(1)
+    page.get_by_label("Message").press_sequentially("a b")
+    page.get_by_text("New conversation").focus()
+    page.keyboard.down("Space")
+    expect(page.locator("#talk")).to_have_text("Release to send")
+    page.wait_for_timeout(500)
+    page.keyboard.up("Space")
+    expect(page.locator(".reply[data-stop-reason]")).to_have_count(2)
+    assert page.get_by_label("Message").input_value() == "a b"
+
+
+def test_a_reply_can_be_stopped_and_what_came_of_it_played_again(server, page, monkeypatch):
+    steps, release = [], threading.Event()
+    monkeypatch.setattr(server.gate, "wait", lambda most: steps.append(1) or len(steps) != 20 or release.wait(most))
+    page.add_init_script(COUNTING_PLAYBACK)
+    page.goto(server.url)
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+    page.get_by_label("Message").press_sequentially("hello\n")
+    expect(page.locator(".reply")).to_contain_text("First audio")
+    page.get_by_role("button", name="Stop").click()
+    release.set()
+    expect(page.locator(".reply")).to_contain_text("Interrupted.")
+    expect(page.get_by_role("button", name="Stop")).to_be_disabled()
+    page.wait_for_timeout(200)
+    page.evaluate("played = 0")
+    page.get_by_text("Play again").click()
+    page.evaluate(UNTIL_PLAYED, 0.3)
+    assert page.evaluate("played") >= 0.3
+
+
+def test_a_turn_outlives_a_restart_of_the_server(server, page):
+    with serving(EXPORT) as first:
+        page.goto(first.url)
+        page.get_by_label("Message").press_sequentially("one\n")
+        expect(page.locator(".reply[data-stop-reason]")).to_have_count(1)
+    page.get_by_label("Message").press_sequentially("two\n")
+    expect(page.locator(".error")).to_contain_text("does not answer")
+    with serving(EXPORT, port=first.port):
+        page.get_by_text("Try again").click()
+        expect(page.locator(".reply[data-stop-reason]")).to_have_count(2)
+    assert server.heard[-1][1].content == "two"
+    expect(page.locator(".reply").last).to_contain_text("had lost the earlier turns")
+    assert page.locator(".user").all_inner_texts() == ["one", "two"]

@@ -15,6 +15,7 @@ from voicegraft.backbones.drvoice import DrVoiceBackbone
 from voicegraft.backbones.passage import Modality, Passage
 from voicegraft.backbones.speech_encoder import WhisperEncoder
 from voicegraft.backbones.tiny import TinyBackbone, TinyEncoder
+from voicegraft.backbones.transcribing import TranscribingBackbone
 from voicegraft.backbones.voxtral import VoxtralBackbone
 from voicegraft.backbones.whisper import WhisperBackbone
 from voicegraft.generation.saved_model import CARD_NAME
@@ -34,6 +35,7 @@ __all__ = [
     "TextStream",
     "TinyBackbone",
     "TinyEncoder",
+    "TranscribingBackbone",
     "VoxtralBackbone",
     "WhisperBackbone",
     "WhisperEncoder",

@@ -75,11 +75,6 @@ class AudioLMBackbone(CausalLMBackbone):
     def audio_id(self) -> int:
         return self.processor.tokenizer.convert_tokens_to_ids(self.processor.audio_token)
 
-    @property
-    def longest_clip_seconds(self) -> float:
-        """Past this the processor would cut the speech."""
-        return float("inf")
-
     def require_hearable(self, clip: Clip) -> None:
         if clip.seconds > self.longest_clip_seconds:
             raise UnusableSample(f"the backbone hears at most {self.longest_clip_seconds} s, and a user turn is longer")

@@ -1,19 +1,28 @@
 """What PRIME-Speech needs from a frozen model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from voicegraft.audio import HEARING_RATE, Audio
 from voicegraft.backbones.passage import Grid, Modality, Passage
+from voicegraft.backbones.token_bytes import TokenSpeller
 from voicegraft.component import Component
 from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.errors import UnusableSample
+from voicegraft.kernels.prepacked import PrepackedCopies
 from voicegraft.kernels.stepper import Capture
 from voicegraft.pretrained import weights_fingerprint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class _ReachedTap(Exception):
@@ -29,6 +38,10 @@ class TextStream(ABC):
     def feed(self, passage: Passage) -> Tensor:
         """Appends a passage and returns the next token's logits, [vocabulary]."""
 
+    def fork(self) -> "TextStream | None":
+        """Returns a copy that goes on by itself, or None if this kind of stream cannot be copied."""
+        return None
+
 
 # Appends a passage to each stream. Returns a layer's newest states, [streams, width], and the next tokens' logits.
 Feeder = Callable[[Sequence[TextStream], Sequence[Passage]], tuple[Tensor, Tensor]]
@@ -41,6 +54,7 @@ class Backbone(Component, ABC):
     """
 
     has_memory: bool = True  # whether a turn sees the turns before it
+    summary: str = "It answers aloud."  # what a model with this backbone does, for those who talk to it
     numbers_clips: bool = False  # whether a prompt depends on `clips_before`
     padding_changes_speech: bool = False  # whether the model itself hears a clip differently beside a longer one
 
@@ -95,6 +109,51 @@ class Backbone(Component, ABC):
     def reference_reply(self, history: Sequence[Turn], max_tokens: int) -> list[int]:
         """Returns the greedy tokens of the model's own `generate`, without the end token, for `text_preserved`."""
 
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerBase | None":
+        """With a transformers tokenizer, `token_bytes` can spell the tokens that are only part of a character."""
+        return None
+
+    @cached_property
+    def token_bytes(self) -> Callable[[int], bytes]:
+        """Gives the UTF-8 that a token adds to a reply, with any space before it. A control token has none."""
+        return TokenSpeller(self.text, self.reply_ids("a")[:-1], self.tokenizer)
+
+    @property
+    def hears(self) -> bool:
+        """Whether it takes a turn that is only speech."""
+        return self._takes(Turn("user", clip=Clip.from_audio(Audio(torch.zeros(HEARING_RATE), HEARING_RATE))))
+
+    @property
+    def reads(self) -> bool:
+        """Whether it takes a turn that is only text."""
+        return self._takes(Turn("user", "Hello."))
+
+    def _takes(self, user: Turn) -> bool:
+        try:
+            self.prompt(user, None, opens=True)
+        except UnusableSample:
+            return False
+        return True
+
+    @property
+    def longest_clip_seconds(self) -> float:
+        """It refuses a longer turn of speech."""
+        return math.inf
+
+    def helper_models(self) -> list[nn.Module]:
+        """Returns the pretrained models, beside `model`, that replies need."""
+        return []
+
+    def transcript(self, clip: Clip) -> str | None:
+        """Returns the words that the model reads in a clip's place, or None if it does not go by words."""
+        return None
+
+    def as_heard(self, turn: Turn) -> Turn:
+        """Returns a turn as a reply takes it: where the backbone transcribes, a stored transcript is replaced."""
+        words = self.transcript(turn.clip) if turn.clip else None
+        return turn if words is None else replace(turn, transcript=words)
+
     def read(self, history: Sequence[Turn]) -> list[Passage]:
         """Returns a conversation's prompts and replies, in order."""
         system = history[0].content if history[0].role == "system" else None
@@ -116,6 +175,10 @@ class Backbone(Component, ABC):
             return torch.stack(taps), torch.stack(logits)
 
         return feed
+
+    def prepacked_copies(self) -> PrepackedCopies:
+        """Returns copies of the matrices that decoding uses, where they would make it quicker."""
+        return PrepackedCopies()
 
     def speech_mean(self, clip: Clip) -> Tensor | None:
         """Returns the mean speech-encoder output, if the model has such an encoder."""

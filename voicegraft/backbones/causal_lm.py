@@ -1,6 +1,7 @@
 """Any transformers causal language model: text in, many turns."""
 
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,7 +14,8 @@ from voicegraft.backbones.passage import Grid, Modality, Passage
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import ContextFull, UnusableSample
 from voicegraft.kernels.attention import Spans
-from voicegraft.kernels.decode_cache import DecodeScope, LibraryStep
+from voicegraft.kernels.decode_cache import DecodeScope, KeyValues, LibraryStep
+from voicegraft.kernels.prepacked import PrepackedCopies, is_quicker
 from voicegraft.kernels.stepper import Capture, Stepper
 from voicegraft.models.scoped_lm import PACKING, admit_scopes, is_vetoed, lm_options, new_cache, run_lm, takes_scopes
 from voicegraft.pretrained import decoder_layers, load_pretrained, load_weights, weight_dtype
@@ -67,6 +69,10 @@ class CausalLMBackbone(Backbone):
     @cached_property
     def chat(self) -> ChatFormat:
         return ChatFormat(self.load_tokenizer(), self.chat_template)
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self.chat.tokenizer
 
     @property
     def text_config(self) -> "PreTrainedConfig":
@@ -136,6 +142,9 @@ class CausalLMBackbone(Backbone):
     def open_stream(self) -> TextStream:
         return _CausalStream(self)
 
+    def prepacked_copies(self) -> PrepackedCopies:
+        return PrepackedCopies([*self.layers, self.model.get_output_embeddings()] if is_quicker(self.device) else ())
+
     def feeder(self, layer: int, capture: Capture | None = None) -> Feeder:
         def forward(scope: DecodeScope | LibraryStep, inputs: Tensor) -> tuple[Tensor, Tensor]:
             named = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs[None]}
@@ -189,6 +198,13 @@ class _CausalStream(TextStream):
     def __init__(self, backbone: CausalLMBackbone) -> None:
         self.backbone = backbone
         self.cache = new_cache(backbone.model, backbone.isolates_packed_dialogues)
+
+    def fork(self) -> TextStream | None:
+        if not isinstance(self.cache, KeyValues):
+            return None
+        twin = copy(self)
+        twin.cache = self.cache.copy()
+        return twin
 
     def feed(self, passage: Passage) -> Tensor:
         return self.backbone.feeder(len(self.backbone.layers))([self], [passage])[1][0]

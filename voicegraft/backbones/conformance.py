@@ -26,7 +26,8 @@ def check_backbone(backbone: Backbone, tolerance: float = 1e-3) -> None:
     taps = []
     for number, (words, answer) in enumerate([(None, "Yes."), ("And this?", "Another one."), (None, "No more.")], 1):
         seconds = 0.8 if backbone.padding_changes_speech else 0.4 + 0.37 * number
-        history = [*(history if backbone.has_memory else []), _spoken_turn(number, words, seconds)]
+        user = backbone.as_heard(_spoken_turn(number, words, seconds))
+        history = [*(history if backbone.has_memory else []), user]
         passages = backbone.read(history)
         wanted_text, wanted_taps = _reference(backbone, history, layer)
         text, streamed_taps = _streamed(backbone, passages, layer)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from voicegraft.audio import Audio
 from voicegraft.backbones.whisper import FRAME_RATE, WINDOW_SECONDS, log_mel
@@ -25,16 +26,20 @@ class WhisperEncoder(Component):
         name: str = "openai/whisper-tiny",
         revision: str | None = None,
         dtype: Literal["float32", "bfloat16"] = "float32",
+        pads_to_window: bool = True,
     ) -> None:
         """
         Args:
             name: A Whisper model's hub name or folder.
             revision: A hub revision.
             dtype: Of the weights while they are frozen.
+            pads_to_window: Whether a clip is padded to 30 s, as Whisper itself hears it. Without that a 3 s clip costs
+                a tenth as much, and its frames differ, which an adapter that learns from them does not mind.
         """
         self.name = name
         self.revision = revision
         self.dtype = dtype
+        self.pads_to_window = pads_to_window
 
     def load(self) -> "PreTrainedModel":
         from transformers import WhisperModel
@@ -76,4 +81,18 @@ class WhisperEncoder(Component):
     def frames(self, clip: Clip) -> Tensor:
         """Returns [frames, width] from the frozen weights."""
         features = self.features(clip).to(self.model.device, self.model.dtype, non_blocking=True)
-        return self.model(features)[0].flatten(0, 1)[: self.frame_count(clip)].clone()
+        count = self.frame_count(clip)
+        if self.pads_to_window:
+            return self.model(features)[0].flatten(0, 1)[:count].clone()
+        size = self.window_seconds * FRAME_RATE
+        windows = (window[:, : 2 * (count - number * size)] for number, window in enumerate(features))
+        return torch.cat([self._encode_unpadded(window) for window in windows])
+
+    def _encode_unpadded(self, features: Tensor) -> Tensor:
+        """Maps [bins, time] to [time / 2, width]. The model's own `forward` refuses all but a whole window."""
+        model = self.model
+        states = gelu(model.conv2(gelu(model.conv1(features[None])))).transpose(1, 2)
+        states = states + model.embed_positions.weight[: states.shape[1]]
+        for layer in model.layers:
+            states = layer(states, attention_mask=None)
+        return model.layer_norm(states)[0]

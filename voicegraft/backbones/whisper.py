@@ -18,10 +18,11 @@ from voicegraft.names import language_code
 from voicegraft.pretrained import load_pretrained, load_weights, weight_dtype
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, WhisperFeatureExtractor, WhisperProcessor
+    from transformers import GenerationConfig, PreTrainedTokenizerBase, WhisperFeatureExtractor, WhisperProcessor
 
 WINDOW_SECONDS = 30
 FRAME_RATE = 50
+MOST_TOKENS_A_SECOND = 12  # past this Whisper is looping, not transcribing
 # Whisper puts no space before a text in these languages, even before digits or Latin letters, nor before these scripts.
 UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "my"})
 UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR", "KHMER", "TIBETAN")
@@ -62,6 +63,7 @@ class WhisperBackbone(Backbone):
         self.dtype = dtype
         self.language = language_code(language, "Whisper's language")
         self.task = task
+        self.summary = "It repeats what you say." if task == "transcribe" else "It says your words in English."
 
     def load(self) -> nn.Module:
         from transformers import WhisperForConditionalGeneration
@@ -73,6 +75,10 @@ class WhisperBackbone(Backbone):
         from transformers import WhisperProcessor
 
         return load_pretrained(WhisperProcessor, self.name, self.revision)
+
+    @property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self.processor.tokenizer
 
     @cached_property
     def settings(self) -> "GenerationConfig":
@@ -111,11 +117,26 @@ class WhisperBackbone(Backbone):
             task_ids = [settings.lang_to_id[f"<|{self.language}|>"], settings.task_to_id[self.task]]
         return [settings.decoder_start_token_id, *task_ids, settings.no_timestamps_token_id]
 
+    @property
+    def longest_clip_seconds(self) -> float:
+        return WINDOW_SECONDS
+
+    def require_hearable(self, clip: Clip) -> None:
+        if clip.seconds > WINDOW_SECONDS:
+            raise UnusableSample(f"Whisper hears at most {WINDOW_SECONDS} s, and a user turn is longer")
+
+    def most_tokens(self, seconds: float) -> int:
+        """Returns how long the transcript of so much speech can be."""
+        return min(16 + round(MOST_TOKENS_A_SECOND * seconds), self.max_positions - 8)
+
+    def transcribe(self, clip: Clip) -> str:
+        with torch.autocast(self.device.type, enabled=False):
+            return self.text(self.reference_reply([Turn("user", clip=clip)], self.most_tokens(clip.seconds)))
+
     def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         if user.clip is None:
             raise UnusableSample("Whisper hears speech, and a user turn has no audio")
-        if user.clip.seconds > WINDOW_SECONDS:
-            raise UnusableSample(f"Whisper hears at most {WINDOW_SECONDS} s, and a user turn is longer")
+        self.require_hearable(user.clip)
         # The speech itself enters by cross-attention, so these positions stand for it.
         return Passage.of(self._prompt_ids, Modality.USER_SPEECH, [user.clip])
 

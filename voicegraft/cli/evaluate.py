@@ -24,6 +24,7 @@ from voicegraft.evaluation.outputs import require_own_outputs
 from voicegraft.evaluation.report import with_interval
 from voicegraft.generation import ModelCard, SavedModel
 from voicegraft.generation.card import JudgeChoice
+from voicegraft.generation.hub import is_hub_name
 from voicegraft.names import language_code
 
 FOLDER_OR_URL = re.compile(r"/|packaged:|(https?|s3|gs)://")
@@ -77,6 +78,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         share=share,
     )
     folder = options.model if options.model.is_dir() else options.model.parent
+    folder = Path() if is_hub_name(options.model) else folder
     summary = job.run(options.out or folder / "evaluations" / f"step-{model.card.step}-{job.digest}.json")
     return summary and summary | {"reply_options": used}
 

@@ -24,7 +24,7 @@ COMMANDS = {
     "plan": "Show a recipe's parameters, memory and data mix, with no weights loaded.",
     "validate": "Compute a saved model's losses on held-out data.",
     "speak": "Get one spoken reply.",
-    "serve": "Talk to a model in a browser.",
+    "serve": "Talk to a model in a browser, or through an OpenAI-style API.",
     "evaluate": "Score a model on held-out data.",
     "export": "Write a safetensors folder that loads without Lightning.",
     "recipes": "List the recipes, or print one to edit.",

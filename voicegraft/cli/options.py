@@ -173,14 +173,16 @@ def _device(name: str) -> torch.device:
     return device
 
 
-def _dtype(name: str) -> torch.dtype:
+def weight_type(name: str) -> torch.dtype:
     if name not in ("float32", "bfloat16"):
         raise argparse.ArgumentTypeError(f"{name!r} is neither float32 nor bfloat16")
     return getattr(torch, name)
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a run folder, a checkpoint or an export")
+    parser.add_argument(
+        "model", type=Path, metavar="MODEL", help="a run folder, a checkpoint, an export or its hub name"
+    )
 
 
 def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
@@ -191,9 +193,9 @@ def add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, help="for speech; 0 is greedy (default: the recipe's)")
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
     parser.add_argument(
-        "--system", type=valid_text, metavar="TEXT", help="an instruction, for dialogues that have none"
+        "--system", type=valid_text, metavar="TEXT", help="for dialogues that have none (default: the model's own)"
     )
-    parser.add_argument("--dtype", type=_dtype, help="float32 or bfloat16 (default: bfloat16 on a GPU)")
+    parser.add_argument("--dtype", type=weight_type, help="float32 or bfloat16 (default: bfloat16 on a GPU)")
     add_codec_argument(parser, "the model's own codec, if its decoder needs setting up")
     add_device_argument(parser)
 

@@ -22,6 +22,7 @@ from voicegraft.corpus.preparation import Preparation
 from voicegraft.corpus.records import Message, Record
 from voicegraft.corpus.shard_writer import DEFAULT_SHARD_SIZE
 from voicegraft.corpus.splitting import HeldOut
+from voicegraft.training.allocator import keep_freed_memory
 
 CHARACTERS_SHOWN = 100
 
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     held_out = HeldOut(val=options.val_fraction, test=options.test_fraction)
+    keep_freed_memory()
     share, device = launched_placement(options.device)
     codec = named_codec(options.codec or "mimi")
     if device.type != "cpu":

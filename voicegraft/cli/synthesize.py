@@ -8,6 +8,7 @@ from typing import Any
 
 from voicegraft.audio import Audio
 from voicegraft.backbones import Backbone, backbone_for
+from voicegraft.backbones.writing import ReplyWriter
 from voicegraft.cli.options import (
     add_device_argument,
     add_input_arguments,
@@ -16,15 +17,15 @@ from voicegraft.cli.options import (
     positive_integer,
     valid_text,
 )
-from voicegraft.corpus.dialogue import Turn
 from voicegraft.corpus.records import BadField
 from voicegraft.corpus.synthesis import Synthesis
 from voicegraft.corpus.tts import TextToSpeech
 from voicegraft.corpus.voicing import Voicer
-from voicegraft.errors import UnusableSample, VoicegraftError
+from voicegraft.errors import VoicegraftError
 from voicegraft.evaluation.judge import DEFAULT_JUDGE, load_judge
 from voicegraft.evaluation.measures import word_errors
 from voicegraft.names import language_code
+from voicegraft.training.allocator import keep_freed_memory
 
 ENGINES = {"piper": "voicegraft.corpus.tts.PiperTextToSpeech"}
 DECISIVE = ("engine", "voice", "user_voices", "max_wer", "judge", "language", "backbone", "system", "max_reply_tokens")
@@ -56,6 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--system", type=valid_text, help="an instruction for --backbone, such as to answer briefly; it is not saved"
     )
     parser.add_argument("--max_reply_tokens", type=positive_integer, default=256, help="longer replies are dropped")
+    parser.add_argument(
+        "--batch_size", type=positive_integer, default=32, help="replies that --backbone writes at once (default: 32)"
+    )
     add_device_argument(parser)
 
 
@@ -63,13 +67,14 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if not options.max_wer >= 0:
         raise VoicegraftError(f"--max_wer must be at least 0, or inf to keep every dialogue, not {options.max_wer}.")
     options.language = language_code(options.language, "--language")
+    keep_freed_memory()
     share, options.device = launched_placement(options.device)
     voicer = Voicer(
         engine=TextToSpeech.from_option(options.engine, "--engine", ENGINES),
         reply_voice=options.voice,
         user_voices=options.user_voices,
         vet=_vetting(options) if math.isfinite(options.max_wer) else None,
-        write_reply=_reply_writer(options) if options.backbone else None,
+        write_replies=_reply_writer(options) if options.backbone else None,
     )
     job = Synthesis(
         records=lambda: input_records(options, needs_replies=not options.backbone),
@@ -77,6 +82,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         out=options.out,
         settings=repr([getattr(options, name) for name in DECISIVE]),
         share=share,
+        batch_size=options.batch_size if options.backbone else 1,
     )
     return asdict(job.run())
 
@@ -93,23 +99,9 @@ def _vetting(options: argparse.Namespace) -> Callable[[str, Audio], None]:
     return vet
 
 
-def _reply_writer(options: argparse.Namespace) -> Callable[[list[Turn]], str]:
+def _reply_writer(options: argparse.Namespace) -> ReplyWriter:
     name = options.backbone
     backbone = Backbone.from_option(name, "--backbone", {}) if ":" in name else backbone_for(name)
-    backbone.model.to(options.device)
-
-    def write_reply(history: list[Turn]) -> str:
-        if options.system and history[0].role != "system":
-            history = [Turn("system", options.system), *history]
-        try:
-            used = sum(map(len, backbone.read(history if backbone.has_memory else history[-1:])))
-            if (limit := min(options.max_reply_tokens, backbone.max_positions - used)) < 1:
-                raise UnusableSample("the dialogue is longer than the backbone's context")
-            token_ids = backbone.reference_reply(history, limit)
-        except UnusableSample as error:
-            raise BadField("content", str(error)) from error
-        if len(token_ids) >= limit or not backbone.text(token_ids):
-            raise BadField("content", f"the backbone's reply is empty, or does not end within {limit} tokens")
-        return backbone.text(token_ids)
-
-    return write_reply
+    for model in (backbone.model, *backbone.helper_models()):
+        model.to(options.device)
+    return ReplyWriter(backbone, system=options.system, max_tokens=options.max_reply_tokens)

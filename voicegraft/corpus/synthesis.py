@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 
 from voicegraft.audio import is_signed_wav
@@ -16,7 +16,7 @@ from voicegraft.corpus.journal import DROPPED_NAME, MANIFEST_NAME, Entry, Journa
 from voicegraft.corpus.records import AudioSource, BadField, BadRow, Message, Record
 from voicegraft.corpus.sharing import LOCK_NAME, JobLock, Share
 from voicegraft.corpus.stamps import first_changed, first_newer, stamp
-from voicegraft.corpus.voicing import Voicer
+from voicegraft.corpus.voicing import VoicedMessage, Voicer
 from voicegraft.errors import VoicegraftError
 from voicegraft.files import remove_partials, require_empty_folder, require_replaceable
 
@@ -51,6 +51,7 @@ class Synthesis:
     out: Path
     settings: str  # all that decides the result; a continued job must have the same
     share: Share = field(default_factory=Share)
+    batch_size: int = 1  # rows that are completed together
 
     def __post_init__(self) -> None:
         self._journal = Journal(self.out)
@@ -74,8 +75,7 @@ class Synthesis:
                 for row, record in enumerate(self.records())
                 if self.share.owns(row) and not any(survey.done[row : row + 1])
             )
-            for row, record in progress(todo, "Synthesizing"):
-                entry = self._make(row, record, may_replace_unsigned=row == survey.unsigned_row)
+            for entry in progress(self._entries(todo, survey.unsigned_row), "Synthesizing"):
                 with lock.exclusive():
                     self._journal.append(entry)
                 if "dropped" in entry:
@@ -123,19 +123,34 @@ class Synthesis:
     def _refusal(self, contents: str) -> VoicegraftError:
         return VoicegraftError(f"{self.out} already holds {contents}. Give --out a new folder.")
 
-    def _make(self, row: int, record: Record | BadRow, *, may_replace_unsigned: bool) -> Entry:
+    def _entries(self, rows: Iterator[tuple[int, Record | BadRow]], unsigned_row: int | None) -> Iterator[Entry]:
+        while batch := list(islice(rows, self.batch_size)):
+            entries = [self._begin(row, record) for row, record in batch]
+            usable = {
+                row: record
+                for (row, record), entry in zip(batch, entries, strict=True)
+                if isinstance(record, Record) and "dropped" not in entry
+            }
+            outcomes = dict(zip(usable, self.voicer.complete(list(usable.values())), strict=True))
+            for (row, record), entry in zip(batch, entries, strict=True):
+                if isinstance(outcome := outcomes.get(row), BadField):
+                    entry["dropped"] = str(BadRow(record.origin, str(outcome)))
+                elif outcome:
+                    entry["id"] = usable[row].id
+                    self._save(entry, outcome, may_replace_unsigned=row == unsigned_row)
+                yield entry
+
+    def _begin(self, row: int, record: Record | BadRow) -> Entry:
         entry = Entry(digest=self._digest(record), row=row, files={str(path): stamp(path) for path in record.files})
         if isinstance(record, BadRow):
             entry["dropped"] = str(record)
-            return entry
-        try:
-            if missing := [name for name, found in entry["files"].items() if found is None]:
-                raise BadField("audio", f"{missing[0]} does not exist, or cannot be read")
-            voiced = self.voicer.complete(record)
-        except BadField as error:
-            entry["dropped"] = str(BadRow(record.origin, str(error)))
-            return entry
-        entry["id"] = record.id
+        elif missing := [name for name, found in entry["files"].items() if found is None]:
+            problem = BadField("audio", f"{missing[0]} does not exist, or cannot be read")
+            entry["dropped"] = str(BadRow(record.origin, str(problem)))
+        return entry
+
+    def _save(self, entry: Entry, voiced: list[VoicedMessage], *, may_replace_unsigned: bool) -> None:
+        row = entry["row"]
         entry["messages"] = [_manifest_fields(each.message) for each in voiced]
         for turn, each in enumerate(voiced):
             if each.audio:
@@ -145,7 +160,6 @@ class Synthesis:
                     require_replaceable(path, lambda file: is_signed_wav(file, SIGNATURE), "as `synthesize` wrote it")
                 each.audio.save_wav(path, signature=SIGNATURE)
                 entry["messages"][turn]["audio"] = name
-        return entry
 
     def _finish(self, rows: int) -> SynthesisReport:
         kept = 0

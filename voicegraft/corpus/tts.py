@@ -1,8 +1,10 @@
 """Text-to-speech engines that `synthesize` can use."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,6 +12,9 @@ import torch
 from voicegraft.audio import Audio
 from voicegraft.component import Component
 from voicegraft.errors import VoicegraftError
+
+if TYPE_CHECKING:
+    from piper import PiperVoice
 
 
 class TextToSpeech(Component, ABC):
@@ -33,7 +38,7 @@ class PiperTextToSpeech(TextToSpeech):
 
     def say(self, text: str, voice: str, steady: bool) -> Audio:
         if voice not in self._voices:
-            self._voices[voice] = self._piper.PiperVoice.load(*_voice_files(voice))
+            self._voices[voice] = self._load(*_voice_files(voice))
         model = self._voices[voice]
         noise = 0.0 if steady else None
         settings = self._piper.SynthesisConfig(noise_scale=noise, noise_w_scale=noise)
@@ -41,6 +46,17 @@ class PiperTextToSpeech(TextToSpeech):
         text = re.sub(r"[\[\]]{2,}", " ", text)
         chunks = [chunk.audio_float_array for chunk in model.synthesize(text, settings)]
         return Audio(torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *chunks])), model.config.sample_rate)
+
+    def _load(self, model: str, config: str) -> "PiperVoice":
+        import onnxruntime
+
+        # Left alone, each rank would start a thread on every core, and they would spin against each other.
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        return self._piper.PiperVoice(
+            config=self._piper.PiperConfig.from_dict(json.loads(Path(config).read_bytes())),
+            session=onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]),
+        )
 
 
 def _voice_files(voice: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Adding missing speech to one dialogue with a TTS engine, and missing replies with a model."""
+"""Adding missing speech to dialogues with a TTS engine, and missing replies with a model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +11,7 @@ from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.corpus.records import BadField, Message, Record
 from voicegraft.corpus.spoken_text import spoken_text
 from voicegraft.corpus.tts import TextToSpeech
+from voicegraft.errors import UnusableSample
 from voicegraft.seeding import seeded_random
 
 # Codecs garble speech that starts at the first sample or reaches full scale.
@@ -35,22 +36,48 @@ class Voicer:
     reply_voice: str | None  # None leaves replies as text
     user_voices: Sequence[str]  # an empty one leaves users' turns as text
     vet: Callable[[str, Audio], None] | None = None  # raises BadField for speech that does not say its text
-    write_reply: Callable[[list[Turn]], str] | None = None
+    write_replies: Callable[[list[list[Turn]]], list[str | UnusableSample]] | None = None  # to each history
 
-    def complete(self, record: Record) -> list[VoicedMessage]:
-        """Raises `BadField` for a dialogue that must be dropped."""
-        user_voice = seeded_random("voice", record.id).choice(self.user_voices) if self.user_voices else None
-        voiced: list[VoicedMessage] = []
-        for message in record.messages:
-            if message.role == "assistant" and not message.content and self.write_reply:
-                message = replace(message, content=self.write_reply(list(_as_turns(voiced))))
-            voiced.append(self._voice(message, user_voice))
-        return voiced
+    def complete(self, records: Sequence[Record]) -> list[list[VoicedMessage] | BadField]:
+        """Goes turn by turn, so that replies are written in batches. A dialogue that must be dropped gets its error."""
+        voiced: list[list[VoicedMessage]] = [[] for _ in records]
+        errors: dict[int, BadField] = {}
+        for turn in range(max((len(record.messages) for record in records), default=0)):
+            due = {
+                number: record.messages[turn]
+                for number, record in enumerate(records)
+                if turn < len(record.messages) and number not in errors
+            }
+            written = self._missing_replies(due, voiced)
+            for number, message in due.items():
+                try:
+                    if isinstance(content := written.get(number, message.content), UnusableSample):
+                        raise BadField("content", str(content))
+                    voiced[number].append(self._voice(replace(message, content=content), records[number].id))
+                except BadField as error:
+                    errors[number] = error
+        return [errors.get(number, messages) for number, messages in enumerate(voiced)]
 
-    def _voice(self, message: Message, user_voice: str | None) -> VoicedMessage:
+    def _missing_replies(
+        self, due: dict[int, Message], voiced: list[list[VoicedMessage]]
+    ) -> dict[int, str | UnusableSample]:
+        missing = [number for number, message in due.items() if message.role == "assistant" and not message.content]
+        if not self.write_replies:
+            return {}
+        written: dict[int, str | UnusableSample] = {}
+        histories = {}
+        for number in missing:
+            try:
+                histories[number] = list(_as_turns(voiced[number]))
+            except BadField as error:
+                written[number] = UnusableSample(str(error))
+        return written | dict(zip(histories, self.write_replies(list(histories.values())), strict=True))
+
+    def _voice(self, message: Message, dialogue_id: str) -> VoicedMessage:
         if message.audio:
             return VoicedMessage(message, None if message.audio.whole_file else message.audio.read())
-        if message.role == "user" and user_voice:
+        if message.role == "user" and self.user_voices:
+            user_voice = seeded_random("voice", dialogue_id).choice(self.user_voices)
             audio = self._say(message.transcript or message.content or "", user_voice, steady=False)
             return VoicedMessage(message if message.transcript else Message("user", transcript=message.content), audio)
         if message.role == "assistant" and message.tokens is None and self.reply_voice:

@@ -15,7 +15,6 @@ from voicegraft.pretrained import inference_dtype, load_pretrained, require_comp
 
 DEFAULT_JUDGE = "openai/whisper-base"
 SHORTEST_SECONDS = 0.05  # too short for a word, and for some models' first convolutions
-MOST_TOKENS_A_SECOND = 12  # past this Whisper is looping, not transcribing
 WHISPER_BATCH = {"cpu": 4, "cuda": 32}
 
 
@@ -79,7 +78,7 @@ class WhisperJudge(Judge):
 
     def _in_one_window(self, audios: list[Audio]) -> list[str]:
         whisper = self._whisper
-        limits = [min(16 + round(MOST_TOKENS_A_SECOND * each.seconds), whisper.max_positions - 8) for each in audios]
+        limits = [whisper.most_tokens(each.seconds) for each in audios]
         features = torch.cat([whisper.features(audio) for audio in audios])
         output = self.model.generate(input_features=features, max_new_tokens=max(limits), **self._options)
         return [whisper.text(tokens[:limit]) for tokens, limit in zip(output.tolist(), limits, strict=True)]

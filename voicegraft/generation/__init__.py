@@ -8,7 +8,7 @@ from voicegraft.audio import Audio
 from voicegraft.errors import ContextFull, UnusableSample
 from voicegraft.generation.base import Conversation, SpeechModel
 from voicegraft.generation.card import ModelCard
-from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
+from voicegraft.generation.reply import Abilities, AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.sampling import Sampling
 from voicegraft.generation.saved_model import SavedModel
 from voicegraft.kernels.stepper import cuda_graph
@@ -16,6 +16,7 @@ from voicegraft.pretrained import inference_dtype
 from voicegraft.speech_codecs import Codec
 
 __all__ = [
+    "Abilities",
     "Audio",
     "AudioChunk",
     "ContextFull",
@@ -35,7 +36,10 @@ __all__ = [
 def load_model(
     path: str | Path, device: str | torch.device = "cpu", codec: Codec | None = None, dtype: torch.dtype | None = None
 ) -> SpeechModel:
-    """Loads a run folder, a checkpoint or an export. `dtype` is of the trained weights: by default bf16 on a GPU."""
+    """Loads a run folder, a checkpoint, an export or its hub name.
+
+    `dtype` is of the trained weights: by default bf16 on a GPU.
+    """
     device = torch.device(device)
     model = SavedModel.read(path).restore()
     model.place(device, dtype or inference_dtype(device))

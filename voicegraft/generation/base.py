@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation.card import ModelCard
 from voicegraft.generation.chunking import Chunker
 from voicegraft.generation.draft import Draft, SpeechDraft
-from voicegraft.generation.reply import AudioChunk, Reply, ReplyOptions, TextChunk
+from voicegraft.generation.reply import Abilities, AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.scheduler import Decoding, run_together
 from voicegraft.kernels.prepacked import is_quicker, prepack
 from voicegraft.kernels.stepper import Capture
@@ -54,7 +55,7 @@ class Conversation(ABC):
         if options.speaker is not None and not speaker_number(voices, options.speaker):
             raise VoicegraftError(f"--speaker {options.speaker}: this model's voices are {list(voices) or 'unnamed'}.")
         self.model = model
-        self.options = options
+        self.options = replace(options, system=card.system if options.system is None else options.system or None)
         self.speaker = options.speaker or next(iter(voices), None)
         self.voice = speaker_number(voices, self.speaker)
         # Two generators, so that how the speech is sampled never changes the text.
@@ -72,6 +73,15 @@ class Conversation(ABC):
         """Whether the replies may have sound."""
         return True
 
+    @property
+    def abilities(self) -> Abilities:
+        return Abilities()
+
+    def recall(self, user: Turn, assistant: Turn) -> None:
+        """Takes in an exchange that was held elsewhere, as if the model had given that reply here."""
+        if self.abilities.remembers:
+            raise UnusableSample("this model cannot take in earlier turns that it did not answer itself")
+
     def reply(self, prompt: Prompt) -> Reply:
         draft, decoding = self.begin(prompt)
         for _ in run_together([decoding]):
@@ -84,6 +94,8 @@ class Conversation(ABC):
         chunker = Chunker(draft, lambda: self.model.codec, self.model.codec_identity.token_rate)
 
         def chunks() -> Iterator[TextChunk | AudioChunk | Reply]:
+            if draft.transcript:
+                yield TextChunk(draft.transcript, "transcript", is_reply=False)
             for _ in run_together([decoding]):
                 yield from chunker.fresh()
                 if self._draft is not draft:

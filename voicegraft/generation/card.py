@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
@@ -51,6 +51,7 @@ class ModelCard(ABC):
     frozen_fingerprint: str = ""  # identifies the pretrained weights that are not saved
     left_out: tuple[str, ...] = ()  # the parts of the network that hold such weights
     speech_sampling: Sampling = field(default_factory=Sampling)
+    system: str | None = None  # the system prompt of dialogues that have none
     test_data: str | None = None
     test_match: str = "exact"
     judge: JudgeChoice | None = None
@@ -64,6 +65,22 @@ class ModelCard(ABC):
     def speakers(self) -> Sequence[str]:
         """The voices that a reply can ask for."""
         return ()
+
+    @property
+    def pretrained_names(self) -> list[str]:
+        """The hub names or folders of the pretrained models, other than the codec, that loading it needs."""
+        specs = (value for value in vars(self).values() if isinstance(value, dict) and "class_path" in value)
+        arguments = [spec.get("init_args", {}) for spec in specs]
+        return list(dict.fromkeys(each[key] for each in arguments for key in ("name", "recogniser") if key in each))
+
+    def without_locations(self) -> Self:
+        """Returns it without the folders and addresses of the data and caches that it was trained with."""
+        if self.training is None:
+            return replace(self, test_data=None)
+        module = self.training.module
+        arguments = {name: value for name, value in module["init_args"].items() if not name.endswith("_cache")}
+        training = replace(self.training, module=module | {"init_args": arguments}, val_data={})
+        return replace(self, test_data=None, training=training)
 
     def merged_with_base(self, weights: dict[str, Tensor], alpha: float) -> dict[str, Tensor]:
         """Returns the weights for `export --alpha`, in a method that fine-tunes a pretrained model."""

@@ -41,7 +41,7 @@ class Chunker:
             text = text if part.stop_reason else text.rstrip("\ufffd").rstrip()  # a character may span tokens
             self._written[number] = now, max(text, before, key=len)
             if len(text) > len(before):
-                yield TextChunk(text[len(before) :], part.part)
+                yield TextChunk(text[len(before) :], part.part, part.is_reply)
 
     def _audio(self, final: bool) -> Iterator[Audio]:
         speech = self._draft.speech

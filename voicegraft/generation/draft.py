@@ -27,8 +27,9 @@ def _is_a_loop(recent: list[int]) -> bool:
 class TextDraft:
     """Grows the text of one part of a reply, until the model ends it, or it grows too long or loops."""
 
-    def __init__(self, part: str, choose: Choose, end_ids: Set[int], limit: int) -> None:
+    def __init__(self, part: str, choose: Choose, end_ids: Set[int], limit: int, is_reply: bool = True) -> None:
         self.part = part
+        self.is_reply = is_reply
         self._choose = choose
         self._end_ids = end_ids
         self._limit = limit
@@ -106,10 +107,13 @@ class Draft:
         self.speech = speech
         self.spell = spell
         self.texts: list[TextDraft] = []
+        self.transcript: str | None = None  # of the user's turn, if a recogniser wrote one before the reply
+        self.prompt_tokens = 0
 
     def reply(self) -> Reply:
         last = self.texts[-1]
         parts = tuple((text.part, self.spell(text.tokens)) for text in self.texts)
+        parts = (("transcript", self.transcript), *parts) if self.transcript else parts
         reasons = [*(text.stop_reason for text in self.texts), self.speech.stop_reason]
         return Reply(
             text=parts[-1][1],
@@ -119,4 +123,5 @@ class Draft:
             parts=parts,
             spoken=last.part == "joint",
             text_is_whole=last.stop_reason == "end",
+            prompt_tokens=self.prompt_tokens,
         )

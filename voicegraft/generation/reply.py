@@ -20,7 +20,7 @@ class ReplyOptions:
     k: int | None = None  # PRIME-Speech's block size; defaults to the one it trained on most
     pattern: str | None = None  # DrVoice's; defaults to the most direct spoken one that suits the first turn
     speaker: str | None = None  # defaults to the recipe's first voice
-    system: str | None = None
+    system: str | None = None  # defaults to the model's own; an empty one means none
     text_sampling: Sampling = field(default_factory=Sampling)
     speech_sampling: Sampling | None = None  # defaults to the recipe's
     seed: int = 0
@@ -45,6 +45,18 @@ class Reply:
     parts: tuple[tuple[str, str], ...]  # the kind and text of each part in order; `text` is that of the last
     spoken: bool  # False if the pattern answers in writing
     text_is_whole: bool  # whether the model ended the text itself
+    prompt_tokens: int = 0  # the positions that the language model had read before the reply, earlier turns included
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """Tells someone who is about to talk to a model what it does, and what it takes."""
+
+    summary: str = "It answers aloud."
+    hears: bool = True
+    reads: bool = True
+    remembers: bool = True  # earlier turns
+    longest_clip_seconds: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -53,6 +65,7 @@ class TextChunk:
 
     text: str
     part: str  # transcript, text or joint
+    is_reply: bool = True  # False for a part that comes before the one that is `Reply.text`
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ from voicegraft.errors import VoicegraftError
 from voicegraft.files import atomic_write, remove_partials, require_empty_folder, write_json
 from voicegraft.generation.base import SpeechModel
 from voicegraft.generation.card import ModelCard
+from voicegraft.generation.hub import fetch_export, is_hub_name, readme_of
 from voicegraft.pretrained import require_fingerprint
 from voicegraft.training.checkpoint_files import NETWORK_PREFIX, Checkpoint, is_url, newest_checkpoint, read_checkpoint
 from voicegraft.training.migrations import CHECKPOINT_KEY, FORMAT_VERSION, migrate_card
 
 CARD_NAME = "voicegraft.json"
 WEIGHTS_NAME = "model.safetensors"
+README_NAME = "README.md"
 
 
 class NetworkBuilder(ABC):
@@ -44,10 +46,12 @@ class SavedModel:
 
     @classmethod
     def read(cls, location: str | Path) -> Self:
-        """Reads an export, a checkpoint file or URL, or a run folder's newest checkpoint."""
+        """Reads an export or its name on the Hub, a checkpoint file or URL, or a run folder's newest checkpoint."""
         path = Path(location)
         if is_url(location) or path.is_file():
             return cls.of_checkpoint(read_checkpoint(location), str(location))
+        if is_hub_name(location):
+            return cls._read_export(fetch_export(location, CARD_NAME, WEIGHTS_NAME))
         # In a folder that holds both, the checkpoints are the later: an export goes only into an empty one.
         if newest := newest_checkpoint(path):
             return cls.of_checkpoint(newest[1], str(newest[0]))
@@ -73,6 +77,10 @@ class SavedModel:
         except (ValueError, KeyError, TypeError, FileNotFoundError, SafetensorError) as error:
             raise VoicegraftError(f"The export in {folder} is damaged ({error}). Export it again.") from error
 
+    @property
+    def parameters(self) -> int:
+        return sum(weight.numel() for weight in self.weights.values())
+
     def export(self, folder: Path) -> None:
         remove_partials(folder, WEIGHTS_NAME)  # of an export that was killed
         require_empty_folder(folder)
@@ -81,10 +89,13 @@ class SavedModel:
             safetensors.torch.save_file({name: value.contiguous() for name, value in self.weights.items()}, partial)
         try:
             fields = {"format_version": FORMAT_VERSION, "weights_sha256": _sha256(weights), **self.card.to_plain()}
+            with atomic_write(folder / README_NAME) as partial:
+                partial.write_text(readme_of(self.card, self.parameters), encoding="utf-8")
             write_json(folder / CARD_NAME, fields)
         except BaseException:  # so that the same command can be given again
-            with suppress(OSError):
-                weights.unlink()
+            for written in (weights, folder / README_NAME):
+                with suppress(OSError):
+                    written.unlink()
             raise
 
     def restore(self) -> SpeechModel:
@@ -95,7 +106,8 @@ class SavedModel:
             require_fingerprint("the frozen model", model.frozen_fingerprint, self.card.frozen_fingerprint)
         require_fitting(model.network, self.weights, self.card)
         is_unallocated = any(weight.is_meta for weight in model.network.parameters())
-        model.network.load_state_dict(self.weights, strict=False, assign=is_unallocated)
+        weights = {name: each.float() if each.is_floating_point() else each for name, each in self.weights.items()}
+        model.network.load_state_dict(weights, strict=False, assign=is_unallocated)
         model.network.eval()
         return model
 

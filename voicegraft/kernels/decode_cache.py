@@ -29,6 +29,12 @@ class KeyValues:
         self.length = 0
         self.stored: dict[nn.Module, Tensor] = {}  # by layer: [2, heads, capacity, head width]
 
+    def copy(self) -> "KeyValues":
+        twin = KeyValues()
+        twin.length = self.length
+        twin.stored = {layer: stored.clone() for layer, stored in self.stored.items()}
+        return twin
+
     def with_room(self, layer: nn.Module, like: Tensor) -> Tensor:
         """Returns a layer's store, large enough for `length` positions. `like` is [positions, heads, head width]."""
         old = self.stored.get(layer)

@@ -1,1 +1,1 @@
-"""Talking to a model in a browser."""
+"""Talking to a model in a browser, or through an OpenAI-style API."""

@@ -1,12 +1,14 @@
 """Kyutai's Mimi: 12.5 frames a second."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor, nn
 
 from voicegraft.audio import Audio
+from voicegraft.component import Spec
+from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs.base import SoundStream
 from voicegraft.speech_codecs.pretrained_codec import PretrainedCodec
 
@@ -24,14 +26,30 @@ class MimiCodec(PretrainedCodec):
     model_class = "MimiModel"
     is_causal = True
 
-    def __init__(self, codebooks: int = 4, name: str = "kyutai/mimi", revision: str | None = None) -> None:
+    def __init__(
+        self,
+        codebooks: int = 4,
+        name: str = "kyutai/mimi",
+        revision: str | None = None,
+        precision: Literal["32-true", "bf16-mixed"] = "32-true",
+    ) -> None:
         """
         Args:
             codebooks: How many to keep. Two give 25 tokens a second; four give 50 and are far clearer.
             name: A hub name or a folder.
             revision: A hub revision.
+            precision: Of encoding. Where the hardware has bf16, that is about twice as quick, and changes some codes.
         """
         super().__init__(codebooks, name, revision)
+        if precision not in ("32-true", "bf16-mixed"):
+            raise VoicegraftError(f"Mimi's precision must be 32-true or bf16-mixed, not {precision!r}.")
+        self.precision = precision
+
+    def spec(self) -> Spec:
+        """Leaves out the precision, which suits one machine and means nothing to those who read the tokens."""
+        spec = super().spec()
+        spec["init_args"].pop("precision", None)
+        return spec
 
     @property
     def hop(self) -> int:
@@ -41,7 +59,8 @@ class MimiCodec(PretrainedCodec):
         return config.num_quantizers
 
     def _encode(self, waveforms: Tensor) -> Tensor:
-        return self.model.encode(waveforms, num_quantizers=self.codebooks).audio_codes
+        with torch.autocast(waveforms.device.type, torch.bfloat16, enabled=self.precision == "bf16-mixed"):
+            return self.model.encode(waveforms, num_quantizers=self.codebooks).audio_codes
 
     def _decode(self, codes: Tensor) -> Tensor:
         return self.model.decode(codes).audio_values

@@ -1,4 +1,4 @@
-"""Host memory for training on a CPU."""
+"""Host memory for networks that run on a CPU."""
 
 import ctypes
 import platform

@@ -62,6 +62,8 @@ TAKE_EFFECT = (
     "model.init_args.codebook_weights",
     "model.init_args.*dropout",
     "model.init_args.text_noise",
+    "model.init_args.system",
+    "model.init_args.backbone.init_args.recogniser",
 )
 # An entry that comes or goes in one of these is a change. Elsewhere it is an option that came with a release.
 _TABLES = ("weights", "block_sizes", "patterns", "lr_scale", "optimizer.init_args")

@@ -13,7 +13,7 @@ from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import ContextFull, UnusableSample, VoicegraftError
 from voicegraft.generation.base import Conversation, SpeechModel
 from voicegraft.generation.draft import Draft, SpeechDraft, TextDraft
-from voicegraft.generation.reply import ReplyOptions
+from voicegraft.generation.reply import Abilities, ReplyOptions
 from voicegraft.generation.scheduler import Call, Decoding
 from voicegraft.kernels.attention import on_device
 from voicegraft.kernels.stepper import Stepper
@@ -133,8 +133,42 @@ class DrVoiceConversation(Conversation):
             )
         return speech
 
+    @property
+    def abilities(self) -> Abilities:
+        patterns = [PATTERNS[name] for name in ([self.pattern] if self.pattern else self._trained)]
+        return Abilities(
+            summary="It answers aloud." if self.speaks else "It answers in writing.",
+            hears=any(pattern.hears for pattern in patterns),
+            reads=any(not pattern.hears for pattern in patterns),
+        )
+
     def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
-        opens = self._draft is None
+        pattern = self._read(user)
+        draft = Draft(self.new_speech(self._network.speech_head.output), self._chat.text)
+        draft.prompt_tokens = self._facts.max_positions - self._room
+        return draft, self._decode(pattern, draft)
+
+    @torch.no_grad()
+    def recall(self, user: Turn, assistant: Turn) -> None:
+        """A reply that comes without its speech tokens is read as if it had been said in silence."""
+        pattern = self._read(user)
+        for part in pattern.parts:
+            self._open(pattern, part)
+            words = (user.transcript or user.content) if part == "transcript" else assistant.content
+            text = self.model.parts.llm.reply_ids(words or "")
+            groups = None
+            if part == "joint":
+                text, groups = self._config.joint_streams(
+                    text, [] if assistant.tokens is None else assistant.tokens.tolist()
+                )
+            if self._room <= len(text) + 1:
+                raise ContextFull(self._facts.max_positions, opens=False)
+            self._queue(Passage.of(text, Modality.REPLY), groups)
+        self._is_replying = pattern.parts[-1] == "joint"  # which the next turn closes with an end token
+
+    def _read(self, user: Turn) -> Pattern:
+        """Queues a user's turn for the LLM, and returns the pattern to answer it in."""
+        opens = self._room == self._facts.max_positions
         name = self._first_pattern(user) if opens else self.pattern
         assert name
         if not PATTERNS[name].hears and user.as_text is None:
@@ -147,8 +181,7 @@ class DrVoiceConversation(Conversation):
         self._queue(passage)
         self.pattern = name
         self._is_replying = True
-        draft = Draft(self.new_speech(self._network.speech_head.output), self._chat.text)
-        return draft, self._decode(PATTERNS[name], draft)
+        return PATTERNS[name]
 
     def _first_pattern(self, user: Turn) -> str:
         usable = [name for name in self._trained if (user.clip if PATTERNS[name].hears else user.as_text)]
@@ -162,11 +195,15 @@ class DrVoiceConversation(Conversation):
     def _decode(self, pattern: Pattern, draft: Draft) -> Decoding:
         end_ids = self._facts.end_ids | {self._chat.end_id}
         for part in pattern.parts:
-            if (opening := pattern.opening(part)) is not None:
-                self._queue(Passage.of([self._config.added_id(opening)], Modality.REPLY))
-            draft.texts.append(TextDraft(part, self.choose_text, end_ids, self.options.max_text_tokens))
+            self._open(pattern, part)
+            limit = self.options.max_text_tokens
+            draft.texts.append(TextDraft(part, self.choose_text, end_ids, limit, is_reply=part == pattern.parts[-1]))
             yield from self._write(part, draft.texts[-1], draft.speech)
         self._is_replying = False
+
+    def _open(self, pattern: Pattern, part: Part) -> None:
+        if (opening := pattern.opening(part)) is not None:
+            self._queue(Passage.of([self._config.added_id(opening)], Modality.REPLY))
 
     def _write(self, part: Part, text: TextDraft, speech: SpeechDraft) -> Decoding:
         """Decodes one part. In the joint part, whichever stream ends first is padded with silence."""
@@ -201,13 +238,14 @@ class DrVoiceConversation(Conversation):
                 return [*speech.tokens[first:], self._config.end_id][: self._config.group_size]
         return speech.tokens[first:]
 
-    def _queue(self, passage: Passage, group: list[int] | None = None) -> None:
+    def _queue(self, passage: Passage, speech: list[int] | None = None) -> None:
+        """With `speech`, each position also reads a group of those tokens, padded with silence."""
         size = self._config.group_size
-        groups = [] if group is None else group + [self._config.silence_id] * (size - len(group))
+        groups = [] if speech is None else speech + [self._config.silence_id] * (size * len(passage) - len(speech))
         inputs = LLMInputs(
             self._tensor(passage.token_ids),
             self._tensor([at for at, kind in enumerate(passage.modality) if kind == Modality.USER_SPEECH]),
-            self._tensor([0] if groups else []),
+            self._tensor(range(len(groups) // size)),
             self._tensor(groups).view(-1, size),
         )
         self._unfed.append(self._network.embed(inputs, self.model.frames(passage.clips)))

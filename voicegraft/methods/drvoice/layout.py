@@ -20,7 +20,7 @@ from voicegraft.datamodules.packing import Encoding, Row, Size
 from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
 from voicegraft.kernels.attention import FEWEST_SYMBOLIC_POSITIONS
-from voicegraft.methods.drvoice.network import AddedToken, DrVoiceConfig, LLMInputs, Targets
+from voicegraft.methods.drvoice.network import DrVoiceConfig, LLMInputs, Targets
 from voicegraft.methods.drvoice.parts import DrVoiceParts
 from voicegraft.methods.drvoice.patterns import PATTERNS, Pattern
 from voicegraft.models.speech_output import SpeechTargets, speaker_number
@@ -86,10 +86,14 @@ class DrVoiceBatch(Batch):
 class DrVoiceLayout(RowLayout):
     """Turns dialogues into scripts, each in a pattern drawn by weight, and rows of those into batches."""
 
-    def __init__(self, parts: DrVoiceParts, config: DrVoiceConfig, pattern_weights: dict[str, float]) -> None:
+    def __init__(
+        self, parts: DrVoiceParts, config: DrVoiceConfig, pattern_weights: dict[str, float], system: str | None = None
+    ) -> None:
+        """`system` is for dialogues that have none."""
         self.parts = parts
         self.config = config
         self.pattern_weights = pattern_weights
+        self.system = system
         self.cache: StateCache | None = None
 
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
@@ -99,7 +103,9 @@ class DrVoiceLayout(RowLayout):
         script = Script(random.choices(list(allowed), list(allowed.values()))[0])
         pattern = PATTERNS[script.pattern]
         for number, (user, assistant) in enumerate(dialogue.exchanges):
-            script.read(self.parts.prompt(self.config, pattern, user, dialogue.system, opens=number == 0))
+            script.read(
+                self.parts.prompt(self.config, pattern, user, dialogue.system or self.system, opens=number == 0)
+            )
             for part in pattern.parts:
                 if (opening := pattern.opening(part)) is not None:
                     script.token_ids.append(self.config.added_id(opening))
@@ -118,14 +124,12 @@ class DrVoiceLayout(RowLayout):
         start = len(script.token_ids)
         speech = [*turn.tokens.tolist(), config.end_id]
         groups = -(-len(speech) // config.group_size)
-        steps = max(len(text), config.text_lead + groups)
-        text_stream = text + [config.added_id(AddedToken.SILENCE)] * (steps - len(text))
-        speech_stream = [config.silence_id] * (config.text_lead * config.group_size) + speech
+        text_stream, speech_stream = config.joint_streams(text, speech[:-1])
 
         # What step s chooses is read at position start + s, and predicted one position earlier.
         script.token_ids += [*text_stream, text[-1]]
-        script.grouped_at += range(start, start + steps)
-        script.groups += speech_stream + [config.silence_id] * (steps * config.group_size - len(speech_stream))
+        script.grouped_at += range(start, start + len(text_stream))
+        script.groups += speech_stream
         first_place = len(script.speaking_at) * config.group_size
         script.speaking_at += range(start - 1 + config.text_lead, start - 1 + config.text_lead + groups)
         script.spoken_text += text_stream[config.text_lead : config.text_lead + groups]

@@ -69,6 +69,15 @@ class DrVoiceConfig:
     def added_id(self, token: AddedToken) -> int:
         return self.text_vocabulary + token
 
+    def joint_streams(self, text: list[int], speech: list[int]) -> tuple[list[int], list[int]]:
+        """Lays a reply's text beside its speech and end token, a group to a step. Both are padded with silence."""
+        spoken = [self.silence_id] * (self.text_lead * self.group_size) + [*speech, self.end_id]
+        steps = max(len(text), -(-len(spoken) // self.group_size))
+        return (
+            text + [self.added_id(AddedToken.SILENCE)] * (steps - len(text)),
+            spoken + [self.silence_id] * (steps * self.group_size - len(spoken)),
+        )
+
 
 @dataclass(frozen=True)
 class LLMInputs:

@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from voicegraft.backbones import Backbone, CausalLMBackbone, Modality, Passage, TextStream
+from voicegraft.backbones import Backbone, Modality, Passage, TextStream
 from voicegraft.backbones.base import Feeder
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import ContextFull, VoicegraftError
 from voicegraft.generation.base import Conversation, SpeechModel
 from voicegraft.generation.draft import Draft, SpeechDraft, TextDraft
-from voicegraft.generation.reply import Reply, ReplyOptions
+from voicegraft.generation.reply import Abilities, Reply, ReplyOptions
 from voicegraft.generation.scheduler import Call, Decoding
 from voicegraft.kernels.attention import AttentionScope, on_device
 from voicegraft.kernels.decode_cache import KeyValues
-from voicegraft.kernels.prepacked import PrepackedCopies, is_quicker
+from voicegraft.kernels.prepacked import PrepackedCopies
 from voicegraft.kernels.stepper import Stepper
 from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechNetwork, StepInputs
+from voicegraft.methods.prime_speech.spelling import spelling_of
 from voicegraft.models.speech_output import NO_TOKEN
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class PrimeSpeechModel(SpeechModel):
         self._copies = PrepackedCopies()
 
     def frozen_models(self) -> list[nn.Module]:
-        return [self.backbone.model]
+        return [self.backbone.model, *self.backbone.helper_models()]
 
     @property
     def frozen_fingerprint(self) -> str:
@@ -54,13 +55,13 @@ class PrimeSpeechModel(SpeechModel):
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         super().place(device, dtype)
-        if is_quicker(device) and isinstance(self.backbone, CausalLMBackbone):
-            self._copies = PrepackedCopies([*self.backbone.layers, self.backbone.model.get_output_embeddings()])
+        self._copies = self.backbone.prepacked_copies()
 
     def conversation(self, options: ReplyOptions | None = None) -> "PrimeConversation":
         return PrimeConversation(self, options or ReplyOptions())
 
     def text_is_preserved(self, history: list[Turn], reply: Reply) -> bool:
+        history = [self.backbone.as_heard(turn) for turn in history]
         # One token more than was said, to see that the untouched model ends there too.
         return self.backbone.reference_reply(history, len(reply.text_ids) + reply.text_is_whole) == reply.text_ids
 
@@ -96,6 +97,8 @@ class PrimeSpeechModel(SpeechModel):
         for row, (text, tokens, voice) in enumerate(zip(texts, spoken, voices, strict=True)):
             previous_block = (tokens[-k:] + [NO_TOKEN] * config.max_block_size)[: config.max_block_size]
             values += [text.token if text else 0, row if text else TEXT_ENDED, k, voice, *previous_block]
+            if config.spelling_bytes:
+                values += spelling_of(self.backbone.token_bytes(text.token) if text else b"", config.spelling_bytes)
         # One table, so that a step makes one copy to the device: the text token, then the fields of `StepInputs`.
         table = on_device(values, self.device).view(len(caches), -1)
         embeddings = self.backbone.embed(table[:, 0])
@@ -107,7 +110,14 @@ class PrimeSpeechModel(SpeechModel):
 
     def _states(self, k: int, scope: AttentionScope, taps: Tensor, embeddings: Tensor, table: Tensor) -> tuple[Tensor]:
         text_index, block_size, speaker = table[:, :3].unbind(dim=1)
-        steps = StepInputs(text_index=text_index, block_size=block_size, speaker=speaker, previous_block=table[:, 3:])
+        previous_block, spellings = table[:, 3:].tensor_split([self.network.config.max_block_size], dim=1)
+        steps = StepInputs(
+            text_index=text_index,
+            previous_block=previous_block,
+            block_size=block_size,
+            speaker=speaker,
+            spellings=spellings,
+        )
         return (self.network.mtp_head.block_states(self.network.states(taps, embeddings, steps, scope), k),)
 
 
@@ -127,14 +137,32 @@ class PrimeConversation(Conversation):
         self._text = self._backbone.open_stream()
         self._audio = KeyValues()
         self._clips = 0
+        self._has_begun = False
         self._unfed = Passage()  # what the backbone reads at its next step
 
-    def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
+    @property
+    def abilities(self) -> Abilities:
         backbone = self._backbone
-        opens = self._draft is None or not self._backbone.has_memory
+        return Abilities(
+            summary=backbone.summary,
+            hears=backbone.hears,
+            reads=backbone.reads,
+            remembers=backbone.has_memory,
+            longest_clip_seconds=backbone.longest_clip_seconds,
+        )
+
+    def recall(self, user: Turn, assistant: Turn) -> None:
+        if self._backbone.has_memory:
+            words = self._backbone.reply_ids(assistant.content or "")[:-1]
+            self._read(self._backbone.as_heard(user), Passage.of(words, Modality.REPLY))
+
+    def _read(self, user: Turn, reply: Passage) -> int:
+        """Queues a turn for the backbone, after the end token of the reply before. Returns the positions left."""
+        backbone = self._backbone
+        opens = not (self._has_begun and backbone.has_memory)
         prompt = backbone.prompt(user, self.options.system, opens, self._clips)
         earlier = [] if opens else [self._unfed, Passage.of(backbone.reply_ids(""), Modality.REPLY)]
-        passage = Passage.join([*earlier, prompt])
+        passage = Passage.join([*earlier, prompt, reply])
         if (room := backbone.max_positions - len(passage) - (0 if opens else self._text.length)) <= 0:
             raise ContextFull(backbone.max_positions, opens)
         if opens:
@@ -143,7 +171,16 @@ class PrimeConversation(Conversation):
             self._audio = KeyValues()
         self._unfed = passage
         self._clips = self._clips + len(prompt.clips)
+        self._has_begun = True
+        return room
+
+    def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
+        backbone = self._backbone
+        heard = backbone.as_heard(user)
+        room = self._read(heard, Passage())
         draft = Draft(self.new_speech(self.model.network.mtp_head.output), backbone.text)
+        draft.transcript = None if heard is user else heard.transcript
+        draft.prompt_tokens = backbone.max_positions - room
         text = TextDraft("joint", self.choose_text, backbone.end_ids, min(self.options.max_text_tokens, room))
         draft.texts.append(text)
         return draft, self._decode(text, draft.speech)

@@ -22,6 +22,7 @@ from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
 from voicegraft.kernels.attention import FEWEST_SYMBOLIC_POSITIONS
 from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechConfig, StepInputs
+from voicegraft.methods.prime_speech.spelling import CTCTargets, Transcript, spelling_of
 from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
 
@@ -34,6 +35,7 @@ class ReplySteps:
     blocks: np.ndarray  # [steps, max_block_size], padded with NO_TOKEN; no steps if the reply has no speech
     block_size: int
     speaker: int
+    transcript: Transcript | None = None  # for the CTC loss
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class PrimeBatch(Batch):
     span_lengths: list[int]  # audio steps that attend to each other; positions restart with each span
     steps_by_slot: list[Tensor]  # for each slot of a block, the steps that have a target in it
     targets: SpeechTargets  # slot by slot
+    ctc_targets: CTCTargets  # they follow the speech tokens in `target_terms`
 
     @property
     def modality(self) -> Tensor:
@@ -88,9 +91,14 @@ class PrimeBatch(Batch):
 class PrimeLayout(RowLayout):
     """Turns dialogues into PRIME-Speech's samples, and rows of those into batches."""
 
-    def __init__(self, backbone: Backbone, config: PrimeSpeechConfig) -> None:
+    def __init__(
+        self, backbone: Backbone, config: PrimeSpeechConfig, token_rate: float | None = None, system: str | None = None
+    ) -> None:
+        """`token_rate` is the codec's, which a network with a CTC head needs. `system` is for dialogues with none."""
         self.backbone = backbone
         self.config = config
+        self.token_rate = token_rate
+        self.system = system
         self.cache: StateCache | None = None
 
     def encode(self, dialogue: Dialogue, stage: Stage, random: Random) -> Encoding:
@@ -100,14 +108,16 @@ class PrimeLayout(RowLayout):
         for number, (user, assistant) in enumerate(dialogue.exchanges):
             clips_before = sum(len(context.passage.clips) for context in contexts)
             opens = number == 0 or not backbone.has_memory
-            prompt = backbone.prompt(user, dialogue.system, opens, clips_before)
+            prompt = backbone.prompt(user, dialogue.system or self.system, opens, clips_before)
             reply = Passage.of(backbone.reply_ids(assistant.content or ""), Modality.REPLY)
             block_size = random.choices(list(sizes), list(sizes.values()))[0]
+            blocks = self._blocks(assistant.tokens, block_size)
             steps = ReplySteps(
                 text_tokens=len(reply),
-                blocks=self._blocks(assistant.tokens, block_size),
+                blocks=blocks,
                 block_size=block_size,
                 speaker=speaker_number(self.config.speakers, assistant.speaker),
+                transcript=self._transcript(assistant.content or "", len(blocks), block_size),
             )
             contexts.append(Context(Passage.join([prompt, reply]), [steps]))
         later = None
@@ -116,7 +126,8 @@ class PrimeLayout(RowLayout):
         elif backbone.has_memory:
             contexts = [_joined([context.passage for context in contexts], contexts, is_fixed=True)]
 
-        blocks = np.concatenate([reply.blocks for context in contexts for reply in context.replies])
+        replies = [reply for context in contexts for reply in context.replies]
+        blocks = np.concatenate([reply.blocks for reply in replies])
         if not len(blocks):
             raise UnusableSample("no reply has speech, and PRIME-Speech learns nothing from text")
         if max(len(context.passage) for context in contexts) > backbone.max_positions:
@@ -124,9 +135,20 @@ class PrimeLayout(RowLayout):
         return Encoding(
             Size(sum(len(context.passage) for context in contexts), len(blocks)),
             Size(len(later.prompt) + len(later.reply), len(blocks)) if later else None,
-            tuple((blocks != NO_TOKEN).sum(axis=0).tolist()),
+            (*(blocks != NO_TOKEN).sum(axis=0).tolist(), sum(bool(reply.transcript) for reply in replies)),
             PrimeContent(contexts, later),
         )
+
+    def _transcript(self, text: str, steps: int, block_size: int) -> Transcript | None:
+        if not self.config.ctc_splits:
+            return None
+        assert self.token_rate
+        return Transcript.fitting(text, steps, self.token_rate / block_size)
+
+    def _spellings(self, token_ids: list[int]) -> Tensor:
+        length = self.config.spelling_bytes
+        rows = [spelling_of(self.backbone.token_bytes(token), length) for token in token_ids] if length else []
+        return torch.tensor(rows, dtype=torch.long).view(len(token_ids), length)
 
     def _blocks(self, tokens: Tensor | None, block_size: int) -> np.ndarray:
         stream = [] if tokens is None else [*tokens.tolist(), self.config.codebooks * self.config.codebook_size]
@@ -176,32 +198,41 @@ class PrimeLayout(RowLayout):
         lengths = np.array([len(reply.blocks) for reply in replies])
         text_tokens = np.array([reply.text_tokens for reply in replies])
         reply_of_step = np.repeat(np.arange(len(replies)), lengths)
-        position = np.arange(lengths.sum()) - (lengths.cumsum() - lengths)[reply_of_step]
+        first_steps = lengths.cumsum() - lengths
+        position = np.arange(lengths.sum()) - first_steps[reply_of_step]
         first_tap = (text_tokens.cumsum() - text_tokens)[reply_of_step]
         blocks = np.concatenate([reply.blocks for reply in replies])
         has_text = position < text_tokens[reply_of_step]
+        predicting_ids = [token for context in flat for token in context.passage.predicting_ids]
         inputs = StepInputs(
             text_index=torch.from_numpy(np.where(has_text, first_tap + position, TEXT_ENDED)),
             previous_block=torch.from_numpy(np.where(position[:, None] > 0, np.roll(blocks, 1, axis=0), NO_TOKEN)),
             block_size=torch.from_numpy(np.array([reply.block_size for reply in replies])[reply_of_step]),
             speaker=torch.from_numpy(np.array([reply.speaker for reply in replies])[reply_of_step]),
+            spellings=self._spellings(predicting_ids),
         )
         slots, steps = (blocks != NO_TOKEN).T.nonzero()
+        spelled = [
+            (range(first, first + len(reply.blocks)), reply.transcript)
+            for first, reply in zip(first_steps, replies, strict=True)
+            if reply.transcript
+        ]
+        ctc_term = self.config.max_block_size
+        target_steps = np.append(steps, np.array([span.start for span, _ in spelled], dtype=int))
         sample_steps = [example.encoding.size.audio_steps for row in rows for dialogue in row for example in dialogue]
         return PrimeBatch(
             **self.provenance(rows),
-            target_terms=torch.from_numpy(slots),
-            target_samples=torch.from_numpy(np.searchsorted(np.cumsum(sample_steps), steps, side="right")),
+            target_terms=torch.from_numpy(np.append(slots, np.full(len(spelled), ctc_term))),
+            target_samples=torch.from_numpy(np.searchsorted(np.cumsum(sample_steps), target_steps, side="right")),
             contexts=contexts,
-            predicting_ids=torch.tensor(
-                [n for context in flat for n in context.passage.predicting_ids], dtype=torch.long
-            ),
+            predicting_ids=torch.tensor(predicting_ids, dtype=torch.long),
             steps=inputs,
             span_lengths=span_lengths,
             steps_by_slot=[torch.from_numpy(steps[slots == slot]) for slot in range(self.config.max_block_size)],
             targets=SpeechTargets.of(
                 torch.from_numpy(blocks[steps, slots]), self.config.codebooks, self.config.codebook_size
             ),
+            ctc_targets=CTCTargets.of(spelled),
         )
 
 

@@ -9,6 +9,7 @@ from torch.nn.functional import dropout
 from voicegraft.kernels.attention import AttentionScope, Spans
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.methods.prime_speech.mtp_head import MTPHead
+from voicegraft.methods.prime_speech.spelling import CTCHead, CTCTargets, SpellingEncoder
 from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets
 from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
 
@@ -31,6 +32,8 @@ class PrimeSpeechConfig:
     tap_dropout: float = 0.0
     history_dropout: float = 0.0
     text_noise: float = 0.0
+    spelling_bytes: int = 0
+    ctc_splits: int = 0  # the most frames that the CTC head makes of one state; 0 for no such head
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class StepInputs:
     previous_block: Tensor  # [steps, max_block_size]: padded with NO_TOKEN, and all of it at a turn's first step
     block_size: Tensor  # [steps]
     speaker: Tensor  # [steps]
+    spellings: Tensor  # [rows of the taps, spelling_bytes]: of the token that is embedded beside each tap
 
 
 class PrimeSpeechNetwork(nn.Module):
@@ -54,6 +58,8 @@ class PrimeSpeechNetwork(nn.Module):
     e_(s-1), [embedding width], is the backbone's embedding of the text token before. Once the text has ended, the
     learned vector `text_ended` stands for both terms. r_(s-1) is the mean embedding of the previous block, or
     `speech_start` at a reply's first step.
+
+    With `spelling_bytes`, a `SpellingEncoder`'s reading of token s - 1 is added to e's term.
     """
 
     def __init__(self, config: PrimeSpeechConfig) -> None:
@@ -73,12 +79,15 @@ class PrimeSpeechNetwork(nn.Module):
         nn.init.zeros_(self.speaker_embedding.weight)
         self.post_decoder = Transformer(width, config.post_decoder)
         self.mtp_head = MTPHead(width, config.mtp_hidden, config.max_block_size, config.codebooks, config.codebook_size)
+        self.spelling = SpellingEncoder(config.spelling_bytes, width) if config.spelling_bytes else None
+        self.ctc_head = CTCHead(width, config.ctc_splits) if config.ctc_splits else None
 
     def states(self, taps: Tensor, embeddings: Tensor, steps: StepInputs, scope: AttentionScope) -> Tensor:
         """Returns z. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
-        taps = self._normalised(taps)
-        embeddings = self._normalised(embeddings)
-        text_rows = torch.cat([self.text_ended[None], self.tap_projection(taps) + self.text_projection(embeddings)])
+        tokens = self.tap_projection(self._normalised(taps)) + self.text_projection(self._normalised(embeddings))
+        if self.spelling:
+            tokens = tokens + self.spelling(steps.spellings)
+        text_rows = torch.cat([self.text_ended[None], tokens])
         text = text_rows.index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
         kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
         return self.post_decoder(text + self._history(steps.previous_block) + kind, scope)
@@ -112,7 +121,12 @@ class PrimeSpeechNetwork(nn.Module):
         span_lengths: list[int],
         steps_by_slot: list[Tensor],
         targets: SpeechTargets,
+        ctc_targets: CTCTargets,
     ) -> TokenScores:
-        """Scores the targets by teacher forcing. `PrimeBatch` describes the arguments."""
+        """Scores the speech tokens by teacher forcing, and then any CTC targets. `PrimeBatch` describes the inputs."""
         states = self.states(taps, embeddings, steps, Spans(span_lengths, taps.device))
-        return self.mtp_head(states, steps_by_slot, targets)
+        speech = self.mtp_head(states, steps_by_slot, targets)
+        if not self.ctc_head:
+            return speech
+        spelled = self.ctc_head(states, ctc_targets)
+        return TokenScores(torch.cat([speech.loss, spelled.loss]), torch.cat([speech.correct, spelled.correct]))

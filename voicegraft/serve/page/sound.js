@@ -5,6 +5,11 @@ export class Player {
   #context = null;
   #sources = new Set();
   #next = 0;
+  onchange = () => {};
+
+  get isPlaying() {
+    return this.#sources.size > 0;
+  }
 
   play({ samples, rate }) {
     // At the chunks' own rate: resampling each one apart would click where they meet.
@@ -14,19 +19,24 @@ export class Player {
     buffer.copyToChannel(samples, 0);
     const source = new AudioBufferSourceNode(this.#context, { buffer });
     source.connect(this.#context.destination);
-    source.onended = () => this.#sources.delete(source);
+    source.onended = () => {
+      this.#sources.delete(source);
+      this.onchange();
+    };
     if (this.#next <= this.#context.currentTime) {
       this.#next = Math.ceil((this.#context.currentTime + LEAD_SECONDS) * rate) / rate;
     }
     source.start(this.#next);
     this.#next += buffer.duration;
     this.#sources.add(source);
+    this.onchange();
   }
 
   stop() {
     for (const source of this.#sources) source.stop();
     this.#sources.clear();
     this.#next = 0;
+    this.onchange();
   }
 }
 
