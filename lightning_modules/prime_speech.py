@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from voicegraft.backbones import Backbone, Passage
 from voicegraft.datamodules import CacheSettings, DialogueDataModule
-from voicegraft.errors import VoicegraftError, require_probability, require_range
+from voicegraft.errors import VoicegraftError, require_positive, require_probability, require_range
 from voicegraft.generation import Sampling
 from voicegraft.lightning_modules.base import SpeechModule
 from voicegraft.lightning_modules.losses import Losses, Scores
@@ -64,6 +64,7 @@ class PrimeSpeech(SpeechModule):
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
         spelling_bytes: int = 0,
         ctc_weight: float = 0.0,
+        history_scale: float = 1.0,
         system: str | None = None,
     ) -> None:
         """
@@ -89,6 +90,8 @@ class PrimeSpeech(SpeechModule):
             speech_sampling: The model's default at inference.
             spelling_bytes: Ours. The post-decoder also reads so many of each text token's first bytes.
             ctc_weight: Ours. The weight of a CTC loss, for which the post-decoder's states must spell the reply.
+            history_scale: A factor on the previous block's embedding. The paper's is 1. At a rate of 2e-3 the text's
+                terms outgrow that embedding a hundredfold, and about 40 keeps the two in balance.
             system: The system prompt of dialogues that have none, in training and in the saved model's replies.
         """
         super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
@@ -104,6 +107,7 @@ class PrimeSpeech(SpeechModule):
         require_range("model.text_noise", text_noise, most=1)
         require_range("model.tap_cache.max_gigabytes", tap_cache.max_gigabytes)
         require_range("model.spelling_bytes", spelling_bytes, most=MOST_SPELLING_BYTES)
+        require_positive("model.history_scale", history_scale)
         require_range("model.ctc_weight", ctc_weight)
         self.backbone = backbone
         self.system = system or None
@@ -124,6 +128,7 @@ class PrimeSpeech(SpeechModule):
             history_dropout=history_dropout,
             text_noise=text_noise,
             spelling_bytes=spelling_bytes,
+            history_scale=history_scale,
         )
         self._block_size_steps: Counter[int] = Counter()  # the steps that each has been trained for
 

@@ -21,8 +21,10 @@ from voicegraft.errors import VoicegraftError
 from voicegraft.generation import ReplyOptions, Sampling, SavedModel, load_model
 from voicegraft.lightning_modules import PrimeSpeech
 from voicegraft.training.checkpoint_files import checkpoint_path, newest_checkpoint
+from voicegraft.training.muon import MuonAdamW
 
 ROOT = Path(__file__).parent.parent
+MUON = "voicegraft.training.muon.MuonAdamW"
 OWN = "tests.support.research"
 BASE = {f"llm.{name}": weight for name, weight in TinyBackbone(depth=2).model.named_parameters()}
 GREEDY = ReplyOptions(speech_sampling=Sampling(), max_text_tokens=6, max_seconds=0.4)
@@ -139,6 +141,8 @@ def test_lr_scale_sets_a_parts_rate_in_its_stage_alone(fit, capsys):
         "--model.optimizer=torch.optim.Adafactor",
         "--model.optimizer=torch.optim.Adagrad",
         "--model.optimizer=torch.optim.NAdam",
+        f"--model.optimizer={MUON}",
+        f"--model.optimizer={OWN}.UntypedSgd",
         f"--data={OWN}.OwnData",
     ],
 )
@@ -146,6 +150,37 @@ def test_other_optimizers_losses_and_datamodules_resume_exactly(fit, option):
     for steps in (2, 4, 6):
         halves = fit("prime", option, f"--trainer.max_steps={steps}", name="halves")
     assert_same_state(newest_checkpoint(halves)[1], newest_checkpoint(fit("prime", option))[1])
+
+
+def test_muon_updates_the_named_parts_matrices_and_adamw_the_rest():
+    def weights():
+        return [torch.nn.Parameter(torch.arange(6.0).sin().view(shape)) for shape in ((2, 3), (3, 2), (6,))]
+
+    ours, theirs = weights(), weights()
+    parts = ("post_decoder", "speech_embedding", "post_decoder")
+    both = MuonAdamW([{"params": [weight], "part": part} for weight, part in zip(ours, parts, strict=True)], lr=0.1)
+    muon = torch.optim.Muon(theirs[:1], lr=0.1, eps=1e-8, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(theirs[1:], lr=0.1, betas=(0.9, 0.95), weight_decay=0.1)
+    for _ in range(3):
+        for weight in (*ours, *theirs):
+            weight.grad = weight.detach().cos()
+        for optimizer in (both, muon, adamw):
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs)
+    with pytest.raises(ValueError, match="among llm, not post_decoder"):
+        MuonAdamW([{"params": weights(), "part": "llm"}])
+
+
+def test_spelling_the_ctc_loss_and_muon_train_alike_when_sharded_and_cannot_join_a_run(tmp_path, shards, fit):
+    ours = ["--model.spelling_bytes=4", "--model.ctc_weight=1", f"--model.optimizer={MUON}"]
+    options = [*Parts("prime", shards).options(), "--model.tap_layer=2", "--trainer.max_steps=2", "--data.val=null"]
+    run = Run(tmp_path / "sharded", [])
+    run.fit(*options, *ours, strategy="fsdp", ranks=2)
+    alone = fit("prime", *options[1:], *ours)
+    assert relative_difference(run.checkpoint()["state_dict"], newest_checkpoint(alone)[1]["state_dict"]) < 1e-3
+    plain = Run(fit("prime", *options[1:], name="plain"), [])
+    for option in ours[:2]:
+        assert option[8:].partition("=")[0] in refusal(*plain.arguments(*options, option))
 
 
 CHANGES = {

@@ -106,6 +106,9 @@ def _with_named_sources(recipe: Recipe) -> Recipe:
 def require_continuable(saved: Recipe, recipe: Recipe, lengths: Mapping[str, int], step: int) -> None:
     """Refuses changes that cannot take effect. `saved` and `lengths` are the checkpoint's recipe and stage lengths."""
     refused = [str(change) for change in changes_to_the_result(saved, recipe) if not change.is_among(TAKE_EFFECT)]
+    ctc_weights = [each["model"]["init_args"].get("ctc_weight", 0) for each in (saved, recipe)]
+    if bool(ctc_weights[0]) != bool(ctc_weights[1]):  # that would add or remove a head
+        refused.append(str(Change("model.init_args.ctc_weight", *ctc_weights)))
     # A source that came or went has no past in this run, or needs none.
     stayed = _with_named_sources(saved)["data"]["train"].keys() & _with_named_sources(recipe)["data"]["train"].keys()
     old, new = (_with_weights_of(stayed, each["stages"]) for each in (saved, recipe))

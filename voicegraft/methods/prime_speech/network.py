@@ -32,6 +32,7 @@ class PrimeSpeechConfig:
     tap_dropout: float = 0.0
     history_dropout: float = 0.0
     text_noise: float = 0.0
+    history_scale: float = 1.0
     spelling_bytes: int = 0
     ctc_splits: int = 0  # the most frames that the CTC head makes of one state; 0 for no such head
 
@@ -50,14 +51,14 @@ class StepInputs:
 class PrimeSpeechNetwork(nn.Module):
     """Predicts a *block* of k speech tokens at each step s, while the frozen backbone writes text token s.
 
-        x_s = W_h norm(h_s) + W_e norm(e_(s-1)) + r_(s-1) + block_size_embedding(k) + speaker_embedding(voice)
+        x_s = W_h norm(h_s) + W_e norm(e_(s-1)) + w_a r_(s-1) + block_size_embedding(k) + speaker_embedding(voice)
         z = post_decoder(x)                  [steps, width], causal within a reply
         block_s ~ mtp_head(z_s)              [k, codebook size]
 
     h_s, [tap width], is the *tap*: the output of one backbone layer at the position that predicts text token s.
     e_(s-1), [embedding width], is the backbone's embedding of the text token before. Once the text has ended, the
     learned vector `text_ended` stands for both terms. r_(s-1) is the mean embedding of the previous block, or
-    `speech_start` at a reply's first step.
+    `speech_start` at a reply's first step, and w_a is `history_scale`.
 
     With `spelling_bytes`, a `SpellingEncoder`'s reading of token s - 1 is added to e's term.
     """
@@ -90,7 +91,7 @@ class PrimeSpeechNetwork(nn.Module):
         text_rows = torch.cat([self.text_ended[None], tokens])
         text = text_rows.index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
         kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
-        return self.post_decoder(text + self._history(steps.previous_block) + kind, scope)
+        return self.post_decoder(text + self.config.history_scale * self._history(steps.previous_block) + kind, scope)
 
     def _normalised(self, states: Tensor) -> Tensor:
         return dropout(normalise(states.to(self.text_ended.dtype)), self.config.tap_dropout, self.training)
