@@ -28,6 +28,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e .
 	touch $@
 
+# Python compiles what is imported anyway, and that is a small part of these gigabytes.
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-compile -e ".[dev]"
 	touch $@ .venv/.installed

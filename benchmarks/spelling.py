@@ -1,4 +1,4 @@
-"""What spelling and the CTC loss each do for the speech WER of sentences that the model never trained on.
+"""What spelling, the CTC loss and the pointer each do for the speech WER of sentences that were not trained on.
 
 python benchmarks/spelling.py SHARDS WORK_DIR
 
@@ -26,7 +26,8 @@ from voicegraft.internals.torch_private import cpu_has_bf16
 RECIPE = Path(__file__).with_suffix(".yaml")
 SPELLING = "--model.spelling_bytes=16"
 CTC = "--model.ctc_weight=8"
-VARIANTS = {"neither": [], "spelling": [SPELLING], "ctc": [CTC], "both": [SPELLING, CTC]}
+POINTER = ["--model.pointer_bytes=21", "--model.history_scale=20"]
+VARIANTS = {"neither": [], "spelling": [SPELLING], "ctc": [CTC], "both": [SPELLING, CTC], "pointer": POINTER}
 SENTENCES = 64
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from voicegraft.backbones import CausalLMBackbone, WhisperEncoder
 from voicegraft.corpus.dialogue import Clip
@@ -14,7 +15,7 @@ from voicegraft.datamodules import CacheSettings, DialogueDataModule
 from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.generation import Sampling, SavedModel
 from voicegraft.lightning_modules.base import SpeechModule
-from voicegraft.lightning_modules.losses import Scores
+from voicegraft.lightning_modules.losses import CodebookWeights, Scores
 from voicegraft.methods.drvoice import DrVoiceCard, DrVoiceConfig, DrVoiceModel, DrVoiceNetwork, LoRA
 from voicegraft.methods.drvoice.layout import DrVoiceBatch, DrVoiceLayout
 from voicegraft.methods.drvoice.lora import is_adapter, name_in_base
@@ -67,6 +68,8 @@ class DrVoice(SpeechModule):
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
         lora: LoRA | None = None,
         system: str | None = None,
+        history_dropout: float = 0.0,
+        codebook_weights: list[float] | None = None,
     ) -> None:
         """
         Args:
@@ -93,6 +96,8 @@ class DrVoice(SpeechModule):
             speech_sampling: The model's default at inference.
             lora: Trains low-rank adapters on the LLM in place of its own weights.
             system: The system prompt of dialogues that have none, in training and in the saved model's replies.
+            history_dropout: The share of earlier speech tokens that is hidden from the LLM and from the head.
+            codebook_weights: Of the first codebooks' targets in the speech loss. The others count once.
         """
         lora = LoRA(**lora) if isinstance(lora, dict) else lora
         super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
@@ -106,6 +111,7 @@ class DrVoice(SpeechModule):
         require_range("model.text_lead", text_lead)
         require_range("model.frames_per_position", frames_per_position, least=1)
         require_range("model.speech_embedding_width", speech_embedding_width, least=1)
+        require_range("model.history_dropout", history_dropout, most=1)
         require_range("model.text_weight", text_weight)
         require_range("model.speech_weight", speech_weight)
         require_range("model.encoder_cache.max_gigabytes", encoder_cache.max_gigabytes)
@@ -128,6 +134,7 @@ class DrVoice(SpeechModule):
             llm=llm, encoder=encoder, speech_head_lm=speech_head_lm, trains_encoder="encoder" not in frozen, lora=lora
         )
         self.system = system or None
+        self.codebook_weights = CodebookWeights(codebook_weights)
         self.frozen = tuple(frozen)
         self.encoder_cache = encoder_cache
         self._terms = {"text": text_weight, "speech": speech_weight}
@@ -141,6 +148,7 @@ class DrVoice(SpeechModule):
             frames_per_position=frames_per_position,
             speech_embedding_width=speech_embedding_width,
             speakers=tuple(speakers or ()),
+            history_dropout=history_dropout,
         )
 
     @property
@@ -172,6 +180,7 @@ class DrVoice(SpeechModule):
 
     def check_recipe(self, data: DialogueDataModule, stages: Mapping[str, Stage]) -> None:
         super().check_recipe(data, stages)
+        self.codebook_weights.require_fitting(self.codec.codebooks)
         if data.budget.positions > (most := self.parts.facts.max_positions):
             raise VoicegraftError(f"data.row_positions must be at most the LLM's {most}.")
         if self.parts.head_facts and data.budget.audio_steps > (most := self.parts.head_facts.max_positions):
@@ -199,7 +208,8 @@ class DrVoice(SpeechModule):
 
     def score(self, batch: DrVoiceBatch) -> Scores:
         scores = self.network(batch.inputs, batch.lengths, self._heard(batch.clips), batch.targets)
-        return Scores(loss=scores.loss, weighted_loss=scores.loss, correct=scores.correct)
+        weights = pad(self.codebook_weights.of(batch.targets.speech), (len(batch.targets.text), 0), value=1)
+        return Scores(loss=scores.loss, weighted_loss=scores.loss * weights, correct=scores.correct)
 
     def _heard(self, clips: list[Clip]) -> list[Tensor] | tuple[Tensor, list[int]]:
         """Returns the clips' frames or, for an encoder that trains, its input and the number of each clip's frames."""

@@ -11,6 +11,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from voicegraft.datamodules import Batch
+from voicegraft.errors import VoicegraftError, require_range
+from voicegraft.models.speech_output import SpeechTargets
 
 
 class Scores(NamedTuple):
@@ -19,6 +21,26 @@ class Scores(NamedTuple):
     loss: Tensor  # cross-entropy
     weighted_loss: Tensor  # the same with any weights on single targets, as it enters the objective
     correct: Tensor  # whether the target was the likeliest token
+
+
+class CodebookWeights:
+    """`model.codebook_weights`: the weight in the loss of the first codebooks' tokens. The others count once."""
+
+    def __init__(self, weights: Sequence[float] | None) -> None:
+        self._given = [float(weight) for weight in weights or ()]
+        for weight in self._given:
+            require_range("model.codebook_weights", weight)
+
+    def require_fitting(self, codebooks: int) -> None:
+        if len(self._given) > codebooks:
+            raise VoicegraftError(f"model.codebook_weights is longer than the codec's {codebooks} codebooks.")
+        if len(self._given) == codebooks and not any(self._given):
+            raise VoicegraftError("model.codebook_weights are all 0, so nothing would be learned.")
+
+    def of(self, targets: SpeechTargets) -> Tensor:
+        """Returns the weight of each target."""
+        weights = torch.tensor(self._given + [1.0] * (len(targets.rows) - len(self._given)))
+        return weights.to(targets.codebook.device, non_blocking=True)[targets.codebook]
 
 
 class Sums(NamedTuple):

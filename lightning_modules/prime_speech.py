@@ -14,7 +14,7 @@ from voicegraft.datamodules import CacheSettings, DialogueDataModule
 from voicegraft.errors import VoicegraftError, require_positive, require_probability, require_range
 from voicegraft.generation import Sampling
 from voicegraft.lightning_modules.base import SpeechModule
-from voicegraft.lightning_modules.losses import Losses, Scores
+from voicegraft.lightning_modules.losses import CodebookWeights, Losses, Scores
 from voicegraft.methods.prime_speech import PrimeSpeechCard, PrimeSpeechConfig, PrimeSpeechModel, PrimeSpeechNetwork
 from voicegraft.methods.prime_speech.layout import PrimeBatch, PrimeLayout
 from voicegraft.methods.prime_speech.spelling import HIGHEST_FRAME_RATE, frames_per_step
@@ -23,7 +23,6 @@ from voicegraft.speech_codecs import Codec
 from voicegraft.training.schedule import Stage
 
 DEFAULT_TAP_DEPTH = 2 / 3
-CTC_TERM = "ctc"
 MOST_SPELLING_BYTES = 256
 
 
@@ -35,7 +34,7 @@ class PrimeSpeech(SpeechModule):
 
         loss = sum over slots i of slot_decay ** (i - 1) * mean cross-entropy of slot i
 
-    `spelling_bytes` and `ctc_weight` are additions of ours to the paper's method, for corpora of hours, not years.
+    `spelling_bytes`, `ctc_weight` and `pointer_bytes` are our additions to the paper, for corpora of a few hours.
     """
 
     method = "prime-speech"
@@ -64,6 +63,7 @@ class PrimeSpeech(SpeechModule):
         speech_sampling: Sampling = Sampling(temperature=0.8, top_k=25),
         spelling_bytes: int = 0,
         ctc_weight: float = 0.0,
+        pointer_bytes: int = 0,
         history_scale: float = 1.0,
         system: str | None = None,
     ) -> None:
@@ -90,6 +90,7 @@ class PrimeSpeech(SpeechModule):
             speech_sampling: The model's default at inference.
             spelling_bytes: Ours. The post-decoder also reads so many of each text token's first bytes.
             ctc_weight: Ours. The weight of a CTC loss, for which the post-decoder's states must spell the reply.
+            pointer_bytes: Ours. Each step also reads so many bytes of the reply, around the place that it is saying.
             history_scale: A factor on the previous block's embedding. The paper's is 1. At a rate of 2e-3 the text's
                 terms outgrow that embedding a hundredfold, and about 40 keeps the two in balance.
             system: The system prompt of dialogues that have none, in training and in the saved model's replies.
@@ -100,13 +101,12 @@ class PrimeSpeech(SpeechModule):
         require_range("model.mtp_hidden", mtp_hidden, least=1)
         require_range("model.max_block_size", max_block_size, least=1)
         require_range("model.slot_decay", slot_decay)
-        for weight in codebook_weights or ():
-            require_range("model.codebook_weights", weight)
         require_probability("model.tap_dropout", tap_dropout)
         require_range("model.history_dropout", history_dropout, most=1)
         require_range("model.text_noise", text_noise, most=1)
         require_range("model.tap_cache.max_gigabytes", tap_cache.max_gigabytes)
         require_range("model.spelling_bytes", spelling_bytes, most=MOST_SPELLING_BYTES)
+        require_range("model.pointer_bytes", pointer_bytes, most=MOST_SPELLING_BYTES)
         require_positive("model.history_scale", history_scale)
         require_range("model.ctc_weight", ctc_weight)
         self.backbone = backbone
@@ -115,7 +115,7 @@ class PrimeSpeech(SpeechModule):
         self._max_block_size = max_block_size
         self.tap_layer = tap_layer
         self.slot_decay = slot_decay
-        self.codebook_weights = codebook_weights or []
+        self.codebook_weights = CodebookWeights(codebook_weights)
         self.tap_cache = tap_cache
         self._config = partial(
             PrimeSpeechConfig,
@@ -129,17 +129,19 @@ class PrimeSpeech(SpeechModule):
             text_noise=text_noise,
             spelling_bytes=spelling_bytes,
             history_scale=history_scale,
+            pointer_bytes=pointer_bytes,
+            has_ctc_head=bool(ctc_weight),
         )
         self._block_size_steps: Counter[int] = Counter()  # the steps that each has been trained for
 
     @property
     def terms(self) -> dict[str, float]:
         slots = {f"slot_{slot + 1}": self.slot_decay**slot for slot in range(self.network.config.max_block_size)}
-        return slots | ({CTC_TERM: self.ctc_weight} if self.ctc_weight else {})
+        return slots | {term: self.ctc_weight if term == "ctc" else 1.0 for term in self.network.config.extra_terms}
 
     def validation_loss(self, losses: Losses) -> float:
         """Returns the mean over speech tokens. The objective would jump when a stage adds slots."""
-        slots = [sums for term, sums in losses.by_term.items() if term != CTC_TERM]
+        slots = [sums for term, sums in losses.by_term.items() if term not in self.network.config.extra_terms]
         return sum(sums.weighted_loss for sums in slots) / sum(sums.count for sums in slots)
 
     @property
@@ -160,7 +162,7 @@ class PrimeSpeech(SpeechModule):
             embedding_width=self.backbone.embedding_width,
             codebooks=self.codec.codebooks,
             codebook_size=self.codec.codebook_size,
-            ctc_splits=ctc_splits if self.ctc_weight else 0,
+            ctc_splits=ctc_splits,
         )
         return PrimeSpeechNetwork(config)
 
@@ -174,12 +176,7 @@ class PrimeSpeech(SpeechModule):
             raise VoicegraftError(f"model.tap_layer must be from 1 to {len(backbone.layers)}, the backbone's depth.")
         if backbone.has_memory and data.budget.positions > backbone.max_positions:
             raise VoicegraftError(f"data.row_positions must be at most the backbone's {backbone.max_positions}.")
-        if len(self.codebook_weights) > self.codec.codebooks:
-            raise VoicegraftError(
-                f"model.codebook_weights is longer than the codec's {self.codec.codebooks} codebooks."
-            )
-        if not any(self._weight_of_each_codebook()):
-            raise VoicegraftError("model.codebook_weights are all 0, so nothing would be learned.")
+        self.codebook_weights.require_fitting(self.codec.codebooks)
         for name, stage in stages.items():
             if not all(1 <= size <= slots for size in stage.block_size_weights):
                 raise VoicegraftError(f"stages.{name}.block_sizes must be from 1 to model.max_block_size, {slots}.")
@@ -203,15 +200,20 @@ class PrimeSpeech(SpeechModule):
         taps = self._taps(batch)
         embeddings = self.backbone.embed(batch.predicting_ids)
         scores = self.network(
-            taps, embeddings, batch.steps, batch.span_lengths, batch.steps_by_slot, batch.targets, batch.ctc_targets
+            taps,
+            embeddings,
+            batch.steps,
+            batch.span_lengths,
+            batch.steps_by_slot,
+            batch.targets,
+            batch.ctc_targets,
+            batch.pointer_targets,
         )
-        by_codebook = torch.tensor(self._weight_of_each_codebook()).to(scores.loss.device, non_blocking=True)
-        weights = pad(by_codebook[batch.targets.codebook], (0, len(batch.ctc_targets.byte_counts)), value=1)
+        weights = pad(
+            self.codebook_weights.of(batch.targets), (0, len(scores.loss) - len(batch.targets.tokens)), value=1
+        )
         weighted_loss = scores.loss * weights
         return Scores(loss=scores.loss, weighted_loss=weighted_loss, correct=scores.correct)
-
-    def _weight_of_each_codebook(self) -> list[float]:
-        return [*map(float, self.codebook_weights), *[1.0] * (self.codec.codebooks - len(self.codebook_weights))]
 
     def _taps(self, batch: PrimeBatch) -> Tensor:
         """Returns [reply tokens, width]. A context runs alone to be cached, so that no batch leaves its mark on it."""

@@ -165,3 +165,19 @@ def test_the_default_pattern_follows_the_input_and_others_are_refused():
         model.conversation(ReplyOptions(pattern="T2M")).reply(heard)
     with pytest.raises(VoicegraftError, match="trained on S2T"):
         drvoice_model(build_drvoice("S2T")).conversation(ReplyOptions(pattern="STC"))
+
+
+def test_history_dropout_hides_earlier_speech_only_in_training():
+    def losses(module, seed):
+        tokens = torch.cat([speech(6, seed, codebooks=2), speech(1, codebooks=2)])
+        return module.score(drvoice_batch(module, [exchange("q", "yes", tokens)])).loss[-3:]
+
+    module = build_drvoice("T2M", history_dropout=1.0)
+    assert not torch.allclose(losses(module, 1), losses(module, 2))
+    torch.testing.assert_close(losses(module.train(), 1), losses(module, 2))
+
+
+def test_codebook_weights_weigh_speech_and_not_text():
+    module = build_drvoice("T2M", codebook_weights=[3])
+    scores = module.score(drvoice_batch(module, [exchange("q", "a", speech(2, codebooks=2))]))
+    assert (scores.weighted_loss / scores.loss).round().tolist() == [1, 1, 3, 1, 3, 1, 3]

@@ -35,6 +35,7 @@ from voicegraft.training.schedule import Stage
 SHORT = ReplyOptions(max_text_tokens=9, max_seconds=1.5)
 MODELS = {
     "prime": lambda _: prime_model(build_prime(codebooks=3)),
+    "prime with a pointer": lambda _: prime_model(build_prime(pointer_bytes=6, spelling_bytes=2)),
     "prime without the reset": lambda _: prime_model(build_prime(audio_reset=False)),
     "prime with sliding windows": lambda folder: prime_model(build_prime(backbone=saved_backbone(folder, "gemma2"))),
     "drvoice": lambda _: drvoice_model(build_drvoice("S2M")),

@@ -171,15 +171,15 @@ def test_muon_updates_the_named_parts_matrices_and_adamw_the_rest():
         MuonAdamW([{"params": weights(), "part": "llm"}])
 
 
-def test_spelling_the_ctc_loss_and_muon_train_alike_when_sharded_and_cannot_join_a_run(tmp_path, shards, fit):
-    ours = ["--model.spelling_bytes=4", "--model.ctc_weight=1", f"--model.optimizer={MUON}"]
+def test_our_additions_and_muon_train_alike_when_sharded_and_cannot_join_a_run(tmp_path, shards, fit):
+    ours = ["--model.spelling_bytes=4", "--model.ctc_weight=1", "--model.pointer_bytes=6", f"--model.optimizer={MUON}"]
     options = [*Parts("prime", shards).options(), "--model.tap_layer=2", "--trainer.max_steps=2", "--data.val=null"]
     run = Run(tmp_path / "sharded", [])
     run.fit(*options, *ours, strategy="fsdp", ranks=2)
     alone = fit("prime", *options[1:], *ours)
     assert relative_difference(run.checkpoint()["state_dict"], newest_checkpoint(alone)[1]["state_dict"]) < 1e-3
     plain = Run(fit("prime", *options[1:], name="plain"), [])
-    for option in ours[:2]:
+    for option in ours[:3]:
         assert option[8:].partition("=")[0] in refusal(*plain.arguments(*options, option))
 
 

@@ -62,7 +62,7 @@ def test_only_what_can_be_heard_is_spelled():
 
 def test_a_script_with_many_bytes_gets_more_frames_and_an_impossible_text_none():
     def splits(text):  # said in a second
-        transcript = Transcript.fitting(text, steps=12, steps_a_second=12.5)
+        transcript = Transcript.fitting(audible_bytes(text), steps=12, steps_a_second=12.5)
         return transcript and transcript.splits
 
     assert [splits(text) for text in ("fifteen letters", "வணக்கம் உலகமே வாழ்க", "ab" * 60, "...")] == [3, 7, None, None]
@@ -103,13 +103,16 @@ def test_decoding_reads_the_spelling_that_training_does():
     assert torch.equal(changed[:8], trained[:8]) and not torch.allclose(changed[8:12], trained[8:12])
 
 
-def test_packed_replies_have_the_ctc_loss_of_each_alone_and_an_empty_batch_reaches_every_weight():
-    module = build_prime(spelling_bytes=4, ctc_weight=1)
+def test_packed_replies_have_the_losses_of_each_alone_and_an_empty_batch_reaches_every_weight():
+    module = build_prime(spelling_bytes=4, ctc_weight=1, pointer_bytes=6)
     turns = [exchange("q", text, speech(frames)) for text, frames in (("one", 20), ("?", 9), ("третий", 31))]
     batch = batch_of(module, *turns)
     is_ctc = batch.target_terms == list(module.terms).index("ctc")
-    alone = [module.score(batch_of(module, turns[number])).loss[-1] for number in (0, 2)]
-    torch.testing.assert_close(module.score(batch).loss[is_ctc], torch.stack(alone))
+    for number in (0, 2):
+        alone = module.score(batch_of(module, turns[number])).loss
+        torch.testing.assert_close(
+            module.score(batch).loss[batch.target_samples == number], alone, atol=1e-4, rtol=1e-4
+        )
     assert batch.target_samples[is_ctc].tolist() == [0, 2]
     module.score(batch_of(module)).weighted_loss.sum().backward()
     assert all(weight.grad is not None for weight in module.parameters())

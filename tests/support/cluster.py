@@ -22,7 +22,13 @@ ROOT = Path(__file__).parent.parent.parent
 TIMEOUT = 300  # DeepSpeed's first start compiles an extension
 PROBES = ["--trainer.callbacks+=tests.support.probes.Mishap", "--trainer.callbacks+=tests.support.probes.Recorder"]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["voicegraft.cli.fit", "transformers.models.llama.modeling_llama", "deepspeed"])
+_context.set_forkserver_preload(
+    [
+        *("voicegraft.cli.fit", "deepspeed", "peft", "docstring_parser", "pycountry", "matplotlib.figure"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "whisper")),
+        "transformers.models.whisper.feature_extraction_whisper",
+    ]
+)
 
 
 def free_port():

@@ -1,6 +1,6 @@
 """Cross-entropy from states and an output matrix, a few rows at a time, so that all the logits never exist at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,10 @@ class TokenScores:
 
     loss: Tensor  # [targets]: cross-entropy, in fp32
     correct: Tensor  # [targets]: whether the target had the highest logit
+
+    @classmethod
+    def joined(cls, parts: Sequence["TokenScores"]) -> "TokenScores":
+        return cls(loss=torch.cat([part.loss for part in parts]), correct=torch.cat([part.correct for part in parts]))
 
     @classmethod
     def from_logits(cls, logits: Tensor, targets: Tensor) -> "TokenScores":

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.kernels.decode_cache import DecodeCache, DecodeScope, LibraryStep
-from voicegraft.methods.drvoice.speech_head import SpeechRefinedHead
+from voicegraft.methods.drvoice.speech_head import SpeechRefinedHead, hide_tokens
 from voicegraft.models.scoped_lm import (
     CHUNKED_LOGITS,
     PACKING,
@@ -56,6 +56,7 @@ class DrVoiceConfig:
     frames_per_position: int = 10
     speech_embedding_width: int = 512
     speakers: tuple[str, ...] = ()
+    history_dropout: float = 0.0
 
     @property
     def end_id(self) -> int:
@@ -133,6 +134,7 @@ class Grouping(nn.Module):
 
     def __init__(self, config: DrVoiceConfig, width: int, scale: float) -> None:
         super().__init__()
+        self.history_dropout = config.history_dropout
         self.embedding = nn.Embedding(config.silence_id + 1, config.speech_embedding_width)
         nn.init.normal_(self.embedding.weight, std=INIT_STD)
         joined = config.group_size * config.speech_embedding_width
@@ -140,7 +142,7 @@ class Grouping(nn.Module):
         self.projection = linear(joined, width, 0.25 * scale / INIT_STD / joined**0.5)
 
     def forward(self, groups: Tensor) -> Tensor:
-        return self.projection(self.embedding(groups).flatten(1))
+        return self.projection(hide_tokens(self.embedding(groups), self.history_dropout, self.training).flatten(1))
 
 
 class DrVoiceNetwork(nn.Module):
@@ -184,6 +186,7 @@ class DrVoiceNetwork(nn.Module):
             text_width=width if config.text_conditioning else None,
             width=head_width,
             group_size=config.group_size,
+            history_dropout=config.history_dropout,
             output=SpeechOutput(head_width, config.codebooks, config.codebook_size),
             refiner=None if config.head_kind == "parallel" else refiner or Transformer(head_width, config.speech_head),
         )
@@ -245,7 +248,7 @@ class DrVoiceNetwork(nn.Module):
             conditions.index_select(0, targets.token_places), targets.previous, targets.turn_lengths
         )
         speech = self.speech_head.output(refined, targets.speech)
-        return TokenScores(loss=torch.cat([text.loss, speech.loss]), correct=torch.cat([text.correct, speech.correct]))
+        return TokenScores.joined([text, speech])
 
 
 def _with_added_tokens(llm: "PreTrainedModel") -> "PreTrainedModel":

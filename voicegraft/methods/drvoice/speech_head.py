@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -10,6 +11,13 @@ from voicegraft.kernels.decode_cache import DecodeCache, KeyValues, LibraryStep
 from voicegraft.models.scoped_lm import PretrainedDecoder
 from voicegraft.models.speech_output import SpeechOutput
 from voicegraft.models.transformer import INIT_STD, RMSNorm, Transformer, linear, normalise
+
+
+def hide_tokens(embeddings: Tensor, share: float, training: bool) -> Tensor:
+    """In training, zeroes the whole embedding of so large a share of the tokens."""
+    if not (training and share):
+        return embeddings
+    return embeddings * (torch.rand(embeddings.shape[:-1], device=embeddings.device) >= share)[..., None]
 
 
 class SpeechRefinedHead(nn.Module):
@@ -31,9 +39,11 @@ class SpeechRefinedHead(nn.Module):
         group_size: int,
         output: SpeechOutput,
         refiner: Transformer | PretrainedDecoder | None,
+        history_dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.group_size = group_size
+        self.history_dropout = history_dropout
         self.refiner = refiner
         self.output = output
         # Both read unit-norm inputs; this scale makes their outputs as large as an embedding.
@@ -59,7 +69,8 @@ class SpeechRefinedHead(nn.Module):
         """Returns z for whole turns. `previous`, [tokens], holds the token before each."""
         if self.refiner is None:
             return self.norm(conditions)
-        return self.refiner.over_spans(conditions + self.embedding(previous), turn_lengths)
+        history = hide_tokens(self.embedding(previous), self.history_dropout, self.training)
+        return self.refiner.over_spans(conditions + history, turn_lengths)
 
     def open_cache(self) -> DecodeCache:
         return self.refiner.open_cache() if self.refiner else KeyValues()

@@ -20,6 +20,7 @@ from voicegraft.kernels.decode_cache import KeyValues
 from voicegraft.kernels.prepacked import PrepackedCopies
 from voicegraft.kernels.stepper import Stepper
 from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechNetwork, StepInputs
+from voicegraft.methods.prime_speech.pointer import Pointer
 from voicegraft.methods.prime_speech.spelling import spelling_of
 from voicegraft.models.speech_output import NO_TOKEN
 
@@ -32,6 +33,13 @@ class StepText(NamedTuple):
 
     tap: Tensor
     token: int  # at whose position the tap was taken
+
+
+class StepLogits(NamedTuple):
+    """What the post-decoder predicts at one step."""
+
+    block: list[Tensor]  # for each slot
+    advance: Tensor | None  # of the pointer, if the network has one
 
 
 class PrimeSpeechModel(SpeechModel):
@@ -75,7 +83,7 @@ class PrimeSpeechModel(SpeechModel):
         return self.backbone.feeder(self.card.tap_layer, self.capture)
 
     @cached_property
-    def speech_steps(self) -> dict[int, Callable[..., list[list[Tensor]]]]:
+    def speech_steps(self) -> dict[int, Callable[..., list[StepLogits]]]:
         """The post-decoder's step, for each block size."""
         return {
             k: partial(self._speech_step, k, Stepper("the post-decoder", partial(self._states, k), self.capture))
@@ -90,35 +98,45 @@ class PrimeSpeechModel(SpeechModel):
         texts: Sequence[StepText | None],
         spoken: Sequence[list[int]],
         voices: Sequence[int],
-    ) -> list[list[Tensor]]:
+        windows: Sequence[bytes],
+    ) -> list[StepLogits]:
         """Returns each conversation's logits for the k tokens of its next block."""
         config = self.network.config
         values: list[int] = []
-        for row, (text, tokens, voice) in enumerate(zip(texts, spoken, voices, strict=True)):
+        for row, (text, tokens, voice, window) in enumerate(zip(texts, spoken, voices, windows, strict=True)):
             previous_block = (tokens[-k:] + [NO_TOKEN] * config.max_block_size)[: config.max_block_size]
             values += [text.token if text else 0, row if text else TEXT_ENDED, k, voice, *previous_block]
             if config.spelling_bytes:
                 values += spelling_of(self.backbone.token_bytes(text.token) if text else b"", config.spelling_bytes)
+            values += window
         # One table, so that a step makes one copy to the device: the text token, then the fields of `StepInputs`.
         table = on_device(values, self.device).view(len(caches), -1)
         embeddings = self.backbone.embed(table[:, 0])
         taps = [text.tap.to(embeddings.dtype) if text else embeddings.new_zeros(config.tap_width) for text in texts]
-        (states,) = stepper(caches, [1] * len(caches), torch.stack(taps), embeddings, table[:, 1:])
+        states, *advance = stepper(caches, [1] * len(caches), torch.stack(taps), embeddings, table[:, 1:])
         positions = [len(tokens) + slot for tokens in spoken for slot in range(k)]
         logits = self.network.mtp_head.output.logits(states.flatten(0, 1), positions)
-        return [logits[first : first + k] for first in range(0, len(logits), k)]
+        advances = advance[0].cpu() if advance else [None] * len(caches)
+        return [StepLogits(logits[row * k : (row + 1) * k], each) for row, each in enumerate(advances)]
 
-    def _states(self, k: int, scope: AttentionScope, taps: Tensor, embeddings: Tensor, table: Tensor) -> tuple[Tensor]:
+    def _states(
+        self, k: int, scope: AttentionScope, taps: Tensor, embeddings: Tensor, table: Tensor
+    ) -> tuple[Tensor, ...]:
         text_index, block_size, speaker = table[:, :3].unbind(dim=1)
-        previous_block, spellings = table[:, 3:].tensor_split([self.network.config.max_block_size], dim=1)
+        config = self.network.config
+        ends = [config.max_block_size, config.max_block_size + config.spelling_bytes]
+        previous_block, spellings, windows = table[:, 3:].tensor_split(ends, dim=1)
         steps = StepInputs(
             text_index=text_index,
             previous_block=previous_block,
             block_size=block_size,
             speaker=speaker,
             spellings=spellings,
+            windows=windows,
         )
-        return (self.network.mtp_head.block_states(self.network.states(taps, embeddings, steps, scope), k),)
+        states = self.network.states(taps, embeddings, steps, scope)
+        blocks = self.network.mtp_head.block_states(states, k)
+        return (blocks, self.network.pointer.advance_head(states)) if self.network.pointer else (blocks,)
 
 
 class PrimeConversation(Conversation):
@@ -138,6 +156,7 @@ class PrimeConversation(Conversation):
         self._audio = KeyValues()
         self._clips = 0
         self._has_begun = False
+        self._pointer = Pointer()
         self._unfed = Passage()  # what the backbone reads at its next step
 
     @property
@@ -186,19 +205,30 @@ class PrimeConversation(Conversation):
         return draft, self._decode(text, draft.speech)
 
     def _decode(self, text: TextDraft, speech: SpeechDraft) -> Decoding:
+        self._pointer = Pointer()
+        written = b""  # what the post-decoder has read of the text, for its pointer
         while not text.stop_reason:
             tap, logits = yield Call(self.model.text_step, (self._text, self._unfed))
             read = self._unfed.token_ids[-1]
             text.extend(logits)
             self._unfed = Passage.of([] if text.stop_reason else text.tokens[-1:], Modality.REPLY)
             if not speech.stop_reason:
-                yield from self._speak(speech, StepText(tap, read))
+                yield from self._speak(speech, StepText(tap, read), written)
+            if self.model.network.pointer and not text.stop_reason:
+                written += self._backbone.token_bytes(text.tokens[-1])
         # The backbone stops here, so its cache is exactly that of a text-only chat.
         speech.text_ended(len(text.tokens))
         while not speech.stop_reason:
-            yield from self._speak(speech, None)
+            yield from self._speak(speech, None, written)
 
-    def _speak(self, speech: SpeechDraft, text: StepText | None) -> Decoding:
-        for logits in (yield Call(self.model.speech_steps[self.k], (self._audio, text, speech.tokens, self.voice))):
+    def _speak(self, speech: SpeechDraft, text: StepText | None, written: bytes) -> Decoding:
+        size = self.model.network.config.pointer_bytes
+        window = self._pointer.window(written, text is None, size) if size else b""
+        block, advance = yield Call(
+            self.model.speech_steps[self.k], (self._audio, text, speech.tokens, self.voice, window)
+        )
+        if advance is not None:
+            self._pointer = self._pointer.moved(advance)
+        for logits in block:
             if not speech.stop_reason:
                 speech.extend(logits)

@@ -5,7 +5,8 @@ exchanges into one conversation, so that the model meets long histories.
 """
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from random import Random
 from typing import NamedTuple
 
@@ -22,7 +23,8 @@ from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import UnusableSample
 from voicegraft.kernels.attention import FEWEST_SYMBOLIC_POSITIONS
 from voicegraft.methods.prime_speech.network import TEXT_ENDED, PrimeSpeechConfig, StepInputs
-from voicegraft.methods.prime_speech.spelling import CTCTargets, Transcript, spelling_of
+from voicegraft.methods.prime_speech.pointer import PointerTargets, Reading
+from voicegraft.methods.prime_speech.spelling import CTCTargets, Transcript, audible_bytes, spelling_of
 from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets, speaker_number
 from voicegraft.training.schedule import Stage
 
@@ -36,6 +38,13 @@ class ReplySteps:
     block_size: int
     speaker: int
     transcript: Transcript | None = None  # for the CTC loss
+    reading: Reading | None = None  # for the pointer
+
+    def targets_in(self, term: str) -> int:
+        """Counts its targets in one of the extra terms."""
+        if term == "ctc":
+            return bool(self.transcript)
+        return bool(self.reading) * (len(self.blocks) if term == "advance" else 1)
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,8 @@ class PrimeBatch(Batch):
     span_lengths: list[int]  # audio steps that attend to each other; positions restart with each span
     steps_by_slot: list[Tensor]  # for each slot of a block, the steps that have a target in it
     targets: SpeechTargets  # slot by slot
-    ctc_targets: CTCTargets  # they follow the speech tokens in `target_terms`
+    ctc_targets: CTCTargets
+    pointer_targets: PointerTargets | None
 
     @property
     def modality(self) -> Tensor:
@@ -92,9 +102,9 @@ class PrimeLayout(RowLayout):
     """Turns dialogues into PRIME-Speech's samples, and rows of those into batches."""
 
     def __init__(
-        self, backbone: Backbone, config: PrimeSpeechConfig, token_rate: float | None = None, system: str | None = None
+        self, backbone: Backbone, config: PrimeSpeechConfig, token_rate: float = 0.0, system: str | None = None
     ) -> None:
-        """`token_rate` is the codec's, which a network with a CTC head needs. `system` is for dialogues with none."""
+        """`token_rate` is the codec's, which a CTC head or a pointer needs. `system` is for dialogues with none."""
         self.backbone = backbone
         self.config = config
         self.token_rate = token_rate
@@ -117,8 +127,8 @@ class PrimeLayout(RowLayout):
                 blocks=blocks,
                 block_size=block_size,
                 speaker=speaker_number(self.config.speakers, assistant.speaker),
-                transcript=self._transcript(assistant.content or "", len(blocks), block_size),
             )
+            steps = self._with_text(steps, assistant.content or "", reply.token_ids[:-1])
             contexts.append(Context(Passage.join([prompt, reply]), [steps]))
         later = None
         if backbone.has_memory and len(contexts) == 1 and dialogue.system is None:
@@ -132,18 +142,22 @@ class PrimeLayout(RowLayout):
             raise UnusableSample("no reply has speech, and PRIME-Speech learns nothing from text")
         if max(len(context.passage) for context in contexts) > backbone.max_positions:
             raise UnusableSample(f"the text is longer than the backbone's {backbone.max_positions} positions")
+        extra_counts = [sum(reply.targets_in(term) for reply in replies) for term in self.config.extra_terms]
         return Encoding(
             Size(sum(len(context.passage) for context in contexts), len(blocks)),
             Size(len(later.prompt) + len(later.reply), len(blocks)) if later else None,
-            (*(blocks != NO_TOKEN).sum(axis=0).tolist(), sum(bool(reply.transcript) for reply in replies)),
+            (*(blocks != NO_TOKEN).sum(axis=0).tolist(), *extra_counts),
             PrimeContent(contexts, later),
         )
 
-    def _transcript(self, text: str, steps: int, block_size: int) -> Transcript | None:
-        if not self.config.ctc_splits:
-            return None
-        assert self.token_rate
-        return Transcript.fitting(text, steps, self.token_rate / block_size)
+    def _with_text(self, reply: ReplySteps, text: str, token_ids: Sequence[int]) -> ReplySteps:
+        """Adds the bytes that the CTC head and the pointer need, if the network has those."""
+        timing = (len(reply.blocks), self.token_rate / reply.block_size)
+        if self.config.has_ctc_head:
+            reply = replace(reply, transcript=Transcript.fitting(audible_bytes(text), *timing))
+        if self.config.pointer_bytes:
+            reply = replace(reply, reading=Reading.of([self.backbone.token_bytes(each) for each in token_ids], *timing))
+        return reply
 
     def _spellings(self, token_ids: list[int]) -> Tensor:
         length = self.config.spelling_bytes
@@ -212,18 +226,22 @@ class PrimeLayout(RowLayout):
             spellings=self._spellings(predicting_ids),
         )
         slots, steps = (blocks != NO_TOKEN).T.nonzero()
-        spelled = [
-            (range(first, first + len(reply.blocks)), reply.transcript)
-            for first, reply in zip(first_steps, replies, strict=True)
-            if reply.transcript
+        placed = [
+            (range(first, first + len(each.blocks)), each) for first, each in zip(first_steps, replies, strict=True)
         ]
-        ctc_term = self.config.max_block_size
-        target_steps = np.append(steps, np.array([span.start for span, _ in spelled], dtype=int))
+        terms = [slots]
+        target_steps = [steps]  # which say whose sample each target is
+        for number, term in enumerate(self.config.extra_terms, start=self.config.max_block_size):
+            target_steps.append(first_steps.repeat([reply.targets_in(term) for reply in replies]))
+            terms.append(np.full(len(target_steps[-1]), number))
+        readings = [(span, reply.reading) for span, reply in placed]
         sample_steps = [example.encoding.size.audio_steps for row in rows for dialogue in row for example in dialogue]
         return PrimeBatch(
             **self.provenance(rows),
-            target_terms=torch.from_numpy(np.append(slots, np.full(len(spelled), ctc_term))),
-            target_samples=torch.from_numpy(np.searchsorted(np.cumsum(sample_steps), target_steps, side="right")),
+            target_terms=torch.from_numpy(np.concatenate(terms)),
+            target_samples=torch.from_numpy(
+                np.searchsorted(np.cumsum(sample_steps), np.concatenate(target_steps), side="right")
+            ),
             contexts=contexts,
             predicting_ids=torch.tensor(predicting_ids, dtype=torch.long),
             steps=inputs,
@@ -232,7 +250,8 @@ class PrimeLayout(RowLayout):
             targets=SpeechTargets.of(
                 torch.from_numpy(blocks[steps, slots]), self.config.codebooks, self.config.codebook_size
             ),
-            ctc_targets=CTCTargets.of(spelled),
+            ctc_targets=CTCTargets.of([(span, reply.transcript) for span, reply in placed if reply.transcript]),
+            pointer_targets=PointerTargets.of(blocks, readings) if self.config.pointer_bytes else None,
         )
 
 

@@ -1,6 +1,6 @@
 """The trainable part of PRIME-Speech: the audio post-decoder and the multi-token prediction (MTP) head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.nn.functional import dropout
 from voicegraft.kernels.attention import AttentionScope, Spans
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.methods.prime_speech.mtp_head import MTPHead
+from voicegraft.methods.prime_speech.pointer import PointerParts, PointerTargets
 from voicegraft.methods.prime_speech.spelling import CTCHead, CTCTargets, SpellingEncoder
 from voicegraft.models.speech_output import NO_TOKEN, SpeechTargets
 from voicegraft.models.transformer import INIT_STD, Transformer, TransformerShape, linear, normalise
@@ -34,7 +35,14 @@ class PrimeSpeechConfig:
     text_noise: float = 0.0
     history_scale: float = 1.0
     spelling_bytes: int = 0
-    ctc_splits: int = 0  # the most frames that the CTC head makes of one state; 0 for no such head
+    pointer_bytes: int = 0
+    has_ctc_head: bool = False
+    ctc_splits: int = 0  # the most frames that a CTC head, or the aligner, makes of one step
+
+    @property
+    def extra_terms(self) -> list[str]:
+        """The terms of the loss that follow the slots'."""
+        return ["ctc"] * self.has_ctc_head + ["aligner", "advance"] * bool(self.pointer_bytes)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class StepInputs:
     block_size: Tensor  # [steps]
     speaker: Tensor  # [steps]
     spellings: Tensor  # [rows of the taps, spelling_bytes]: of the token that is embedded beside each tap
+    windows: Tensor | None = None  # [steps, pointer_bytes + 1]. In training the network's aligner makes them
 
 
 class PrimeSpeechNetwork(nn.Module):
@@ -60,7 +69,8 @@ class PrimeSpeechNetwork(nn.Module):
     learned vector `text_ended` stands for both terms. r_(s-1) is the mean embedding of the previous block, or
     `speech_start` at a reply's first step, and w_a is `history_scale`.
 
-    With `spelling_bytes`, a `SpellingEncoder`'s reading of token s - 1 is added to e's term.
+    With `spelling_bytes`, a `SpellingEncoder`'s reading of token s - 1 is added to e's term. With `pointer_bytes`,
+    x_s also has a reading of the bytes around the step's pointer.
     """
 
     def __init__(self, config: PrimeSpeechConfig) -> None:
@@ -81,7 +91,11 @@ class PrimeSpeechNetwork(nn.Module):
         self.post_decoder = Transformer(width, config.post_decoder)
         self.mtp_head = MTPHead(width, config.mtp_hidden, config.max_block_size, config.codebooks, config.codebook_size)
         self.spelling = SpellingEncoder(config.spelling_bytes, width) if config.spelling_bytes else None
-        self.ctc_head = CTCHead(width, config.ctc_splits) if config.ctc_splits else None
+        self.ctc_head = CTCHead(width, config.ctc_splits) if config.has_ctc_head else None
+        self.pointer = None
+        if config.pointer_bytes:
+            vocabulary = config.codebooks * config.codebook_size
+            self.pointer = PointerParts(config.pointer_bytes, width, vocabulary, config.ctc_splits)
 
     def states(self, taps: Tensor, embeddings: Tensor, steps: StepInputs, scope: AttentionScope) -> Tensor:
         """Returns z. Row s of `taps` predicts text token s, and row s of `embeddings` is token s - 1."""
@@ -90,6 +104,8 @@ class PrimeSpeechNetwork(nn.Module):
             tokens = tokens + self.spelling(steps.spellings)
         text_rows = torch.cat([self.text_ended[None], tokens])
         text = text_rows.index_select(0, self._text_index(steps, len(taps)) - TEXT_ENDED)
+        if self.pointer:
+            text = text + self.pointer.window_encoder(steps.windows)
         kind = self.block_size_embedding(steps.block_size - 1) + self.speaker_embedding(steps.speaker)
         return self.post_decoder(text + self.config.history_scale * self._history(steps.previous_block) + kind, scope)
 
@@ -123,11 +139,16 @@ class PrimeSpeechNetwork(nn.Module):
         steps_by_slot: list[Tensor],
         targets: SpeechTargets,
         ctc_targets: CTCTargets,
+        pointer_targets: PointerTargets | None,
     ) -> TokenScores:
-        """Scores the speech tokens by teacher forcing, and then any CTC targets. `PrimeBatch` describes the inputs."""
+        """Scores the speech tokens by teacher forcing, and then the extra terms. `PrimeBatch` describes the inputs."""
+        alignment = self.pointer and self.pointer.aligner(pointer_targets, self.config.pointer_bytes)
+        steps = replace(steps, windows=alignment.windows) if alignment else steps
         states = self.states(taps, embeddings, steps, Spans(span_lengths, taps.device))
-        speech = self.mtp_head(states, steps_by_slot, targets)
-        if not self.ctc_head:
-            return speech
-        spelled = self.ctc_head(states, ctc_targets)
-        return TokenScores(torch.cat([speech.loss, spelled.loss]), torch.cat([speech.correct, spelled.correct]))
+        scores = [self.mtp_head(states, steps_by_slot, targets)]
+        if self.ctc_head:
+            scores.append(self.ctc_head(states, ctc_targets))
+        if self.pointer and alignment:
+            logits = self.pointer.advance_head(states[alignment.aligned_steps])
+            scores += [alignment.scores, TokenScores.from_logits(logits, alignment.advances)]
+        return TokenScores.joined(scores)

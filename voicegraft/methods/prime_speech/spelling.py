@@ -72,9 +72,8 @@ class Transcript(NamedTuple):
     splits: int
 
     @classmethod
-    def fitting(cls, text: str, steps: int, steps_a_second: float) -> "Transcript | None":
+    def fitting(cls, audible: bytes, steps: int, steps_a_second: float) -> "Transcript | None":
         """Returns None if there is nothing to spell, or more than anyone could say in that many steps."""
-        audible = audible_bytes(text)
         if not (audible and steps):
             return None
         needed = len(audible) + sum(first == second for first, second in pairwise(audible))  # a blank parts twins
@@ -121,12 +120,19 @@ class CTCHead(nn.Module):
         self.weight = nn.Parameter(torch.randn(most_splits * BYTE_VALUES, width) * INIT_STD)
 
     def forward(self, states: Tensor, targets: CTCTargets) -> TokenScores:
-        """Returns each reply's loss for a byte, and whether its likeliest frames spell it without a mistake."""
+        return self.score(self.log_probs(states, targets), targets)
+
+    def log_probs(self, states: Tensor, targets: CTCTargets) -> Tensor:
+        """Maps [steps, width] to [frames, replies, byte values]."""
         logits = nn.functional.linear(states, self.weight[: targets.splits * BYTE_VALUES]).float()
         logits = rearrange(logits, "steps (splits values) -> (steps splits) values", values=BYTE_VALUES)
+        return logits.log_softmax(dim=-1)[targets.frames.T]
+
+    @staticmethod
+    def score(log_probs: Tensor, targets: CTCTargets) -> TokenScores:
+        """Returns each reply's loss for a byte, and whether its likeliest frames spell it without a mistake."""
         if not targets.byte_counts:  # the head still gets a gradient, since ranks move in step
-            return TokenScores(loss=logits[:0, 0], correct=logits[:0, 0].bool())
-        log_probs = logits.log_softmax(dim=-1)[targets.frames.T]  # [frames, replies, values]
+            return TokenScores(loss=log_probs.flatten(), correct=log_probs.flatten().bool())
         loss = ctc_loss(log_probs, targets.text, targets.frame_counts, targets.byte_counts, NO_BYTE, "none")  # type: ignore[arg-type]
         byte_counts = (targets.text != NO_BYTE).sum(dim=1)
         return TokenScores(loss=loss / byte_counts, correct=_spells_text(log_probs.argmax(dim=-1).T, targets))
