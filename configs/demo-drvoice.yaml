@@ -1,6 +1,5 @@
 # DrVoice on whisper-tiny's encoder and SmolLM2-135M-Instruct with Mimi, on the packaged corpus.
-# It is short enough for a CPU, and too short to learn the task. examples/digits does learn its own.
-checkpoint_every: 100
+checkpoint_every: 500
 keep_checkpoints: 2
 model:
   class_path: voicegraft.lightning_modules.DrVoice
@@ -10,12 +9,18 @@ model:
       init_args: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
     encoder:
       class_path: voicegraft.backbones.WhisperEncoder
-      init_args: {name: openai/whisper-tiny}
+      init_args: {name: openai/whisper-tiny, pads_to_window: false}
     patterns: {S2M: 6, S2T: 1, T2M: 1, T2T: 0.25, STC: 0.25, SAC: 0.25, SUC: 0.25}
     group_size: 10  # four Mimi codebooks give 50 tokens a second, so the LLM runs at 5 Hz
+    text_lead: 1
+    lora: {rank: 16}
     speech_embedding_width: 64
-    speech_head: {layers: 3, width: 192, head_width: 32}
+    speech_head: {layers: 4, width: 192, head_width: 32, dropout: 0.1}
     encoder_cache: {max_gigabytes: 1}
+    # So small a corpus is soon memorised; these settings make the head read its text instead.
+    history_dropout: 0.5
+    codebook_weights: [2.5]
+    optimizer: {weight_decay: 0.1}
     speech_sampling: {temperature: 0}
 data:
   train: packaged:train
@@ -25,10 +30,12 @@ data:
   row_positions: 512
   row_audio_steps: 1536
 stages:
-  learn: {steps: 340, lr: 1.0e-3, final_lr: 1.0e-4, decay: cosine, warmup: 0.05}
-  refine: {steps: 60, lr: 2.0e-4, final_lr: 2.0e-5, decay: cosine}
+  learn: {steps: 120, lr: 2.0e-3, final_lr: 1.0e-3, warmup: 0.15, lr_scale: {llm: 0.25, adapter: 0.25, grouping: 0.25}}
+  refine: {steps: 50, lr: 1.0e-3, warmup: 0.1, lr_scale: {llm: 0.25, adapter: 0.25, grouping: 0.25}}
+  # By now the LLM hears and writes. With only the speech head left to train, a step costs less than half.
+  speak: {steps: 1800, lr: 2.0e-3, warmup: 0.03, frozen: [llm, adapter, grouping]}
 cocktail: {stage: refine, alpha: 0.5}
 samples: {count: 2, max_seconds: 5}
 trainer:
   devices: 1
-  val_check_interval: 100
+  val_check_interval: 500

@@ -30,10 +30,8 @@ class LoRA:
         require_probability("model.lora.dropout", self.dropout)
 
     def inject(self, llm: Any) -> None:
-        try:
-            from peft import LoraConfig, inject_adapter_in_model
-        except ImportError as error:
-            raise VoicegraftError('model.lora needs an extra. Install it with: pip install ".[lora]"') from error
+        from peft import LoraConfig, inject_adapter_in_model
+
         config = LoraConfig(
             r=self.rank,
             lora_alpha=self.alpha or 2 * self.rank,  # type: ignore[arg-type]
