@@ -92,7 +92,7 @@ class PrimeSpeech(SpeechModule):
             ctc_weight: Ours. The weight of a CTC loss, for which the post-decoder's states must spell the reply.
             pointer_bytes: Ours. Each step also reads so many bytes of the reply, around the place that it is saying.
             history_scale: A factor on the previous block's embedding. The paper's is 1. At a rate of 2e-3 the text's
-                terms outgrow that embedding a hundredfold, and about 40 keeps the two in balance.
+                terms outgrow that embedding a hundredfold, and 20 to 40 keeps the two in balance.
             system: The system prompt of dialogues that have none, in training and in the saved model's replies.
         """
         super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
@@ -176,6 +176,8 @@ class PrimeSpeech(SpeechModule):
             raise VoicegraftError(f"model.tap_layer must be from 1 to {len(backbone.layers)}, the backbone's depth.")
         if backbone.has_memory and data.budget.positions > backbone.max_positions:
             raise VoicegraftError(f"data.row_positions must be at most the backbone's {backbone.max_positions}.")
+        if self.system and not backbone.reads:
+            raise VoicegraftError("model.system cannot take effect, since this backbone reads no text.")
         self.codebook_weights.require_fitting(self.codec.codebooks)
         for name, stage in stages.items():
             if not all(1 <= size <= slots for size in stage.block_size_weights):
@@ -209,10 +211,8 @@ class PrimeSpeech(SpeechModule):
             batch.ctc_targets,
             batch.pointer_targets,
         )
-        weights = pad(
-            self.codebook_weights.of(batch.targets), (0, len(scores.loss) - len(batch.targets.tokens)), value=1
-        )
-        weighted_loss = scores.loss * weights
+        extra_targets = len(scores.loss) - len(batch.targets.tokens)
+        weighted_loss = scores.loss * pad(self.codebook_weights.of(batch.targets), (0, extra_targets), value=1)
         return Scores(loss=scores.loss, weighted_loss=weighted_loss, correct=scores.correct)
 
     def _taps(self, batch: PrimeBatch) -> Tensor:

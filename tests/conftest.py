@@ -29,6 +29,21 @@ os.environ |= {
 }
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="also run the cases that `usually` leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Slow tests that cross several settings name, in `usually`, cases that between them have each setting."""
+    left_out = []
+    for item in items:
+        marker = item.get_closest_marker("usually")
+        if marker and item.callspec.id not in marker.args and not config.getoption("--all-cases"):
+            left_out.append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.fixture(scope="session")
 def small_data(tmp_path_factory):
     """For each tiny recipe, an overlay: two weighted sources, and fewer validation samples than lanes."""

@@ -39,6 +39,7 @@ def weights_at(run, step):
     ("strategy", "precision"),
     [(None, "32"), ("ddp", "32"), ("zero2", "32"), ("fsdp", "32"), ("zero2", "bf16-mixed"), ("fsdp", "bf16-mixed")],
 )
+@pytest.mark.usually("None-32", "fsdp-32", "zero2-bf16-mixed")
 def test_at_alpha_zero_the_llm_is_its_base_and_the_rest_keeps_stage_one(new_run, strategy, precision):
     run = new_run()
     options = ["--cocktail.alpha=0", "--trainer.max_steps=11", f"--trainer.precision={precision}", *STILL]

@@ -192,6 +192,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2", "fsdp"])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.usually("sgd-zero2", "lora-fsdp", "unfreezing-ddp", "unfreezing-zero2")
 def test_research_changes_resume_exactly_across_ranks(tmp_path, shards, fit, strategy, change):
     method, options = CHANGES[change]
     options = [*Parts(method, shards).options(), *options, "--checkpoint_every=2", "--data.val=null"]

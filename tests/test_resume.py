@@ -35,6 +35,13 @@ def unbroken(configs, tmp_path_factory):
 @pytest.mark.parametrize(
     ("layout", "precision"), [*((layout, "32-true") for layout in LAYOUTS), ("zero2", "bf16-mixed")]
 )
+@pytest.mark.usually(
+    "tiny-prime-one-32-true",
+    "tiny-prime-ddp-32-true",
+    "tiny-prime-zero2-32-true",
+    "tiny-drvoice-fsdp-32-true",
+    "tiny-drvoice-zero2-bf16-mixed",
+)
 def test_two_kills_change_nothing(tmp_path, configs, unbroken, layout, precision):
     run, reference = Run(tmp_path / "run", configs), unbroken(layout, precision)
     options = [*SHORT, f"--trainer.precision={precision}", "--best_metric=val/loss"]
@@ -58,6 +65,7 @@ def test_two_kills_change_nothing(tmp_path, configs, unbroken, layout, precision
 
 
 @pytest.mark.parametrize("strategies", [("ddp", None, "ddp"), ("zero2", "zero2", "fsdp"), ("fsdp", None, "zero2")])
+@pytest.mark.usually("tiny-prime-strategies0", "tiny-drvoice-strategies1", "tiny-prime-strategies2")
 def test_a_run_continues_on_other_ranks_workers_and_strategies(tmp_path, configs, unbroken, strategies):
     run, reference = Run(tmp_path / "run", configs), unbroken("one")
     for strategy, ranks, workers, stop in zip(strategies, (2, 1, 2), (2, 0, 2), (7, 13, 20), strict=True):
@@ -91,6 +99,7 @@ def test_strategies_compute_the_same_thing(tmp_path, unbroken, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.usually("tiny-prime-one", "tiny-prime-fsdp", "tiny-drvoice-ddp", "tiny-drvoice-zero2")
 def test_bf16_follows_fp32_and_keeps_fp32_weights(unbroken, layout):
     run, reference = unbroken(layout, "bf16-mixed"), unbroken("one")
     assert run.series("loss") != reference.series("loss")

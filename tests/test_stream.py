@@ -45,6 +45,7 @@ def test_any_number_of_resumes_on_any_ranks_gives_the_same_rows(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.usually("0", "1", "2")
 def test_each_pass_covers_each_sample_once(tmp_path, seed):
     data = random_data(tmp_path, seed)
     seen = Counter(

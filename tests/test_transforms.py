@@ -119,6 +119,9 @@ class Losses(Callback):
 
 @pytest.mark.parametrize(("method", "option"), [("prime", "tap_cache"), ("drvoice", "encoder_cache")])
 @pytest.mark.parametrize("transform", [AddNoise(0, 0), silence_in_place])
+@pytest.mark.usually(
+    "silence_in_place-drvoice-encoder_cache", "transform0-drvoice-encoder_cache", "transform0-prime-tap_cache"
+)
 def test_no_cache_serves_or_keeps_states_across_a_transform(tmp_path, shards, method, option, transform):
     def losses(cache, transforms):
         hearing = {"backbone": WhisperBackbone("openai/whisper-tiny"), "tap_layer": 2} if method == "prime" else {}

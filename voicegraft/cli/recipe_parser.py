@@ -95,7 +95,9 @@ def _parser(command: str, data_class: type[DialogueDataModule]) -> ArgumentParse
     parser.add_argument("-c", "--config", action="config", help="A recipe or overlay: a built-in name, or a YAML file.")
     parser.add_argument("--seed_everything", type=int, default=0, help="Of the first weights, the data and dropout.")
     parser.add_class_arguments(Run, instantiate=False)
-    parser.add_subclass_arguments(SpeechModule, "model", required=True, as_group=False, fail_untyped=False)
+    model = parser.add_argument("--model", type=SpeechModule, required=True, help="The method, by its class path.")
+    # Few optimizers have type hints. `add_subclass_arguments` takes this setting, but also turns `sub_configs` on.
+    model.sub_add_kwargs = {"fail_untyped": False}
     parser.add_class_arguments(data_class, "data", fail_untyped=False)
     parser.add_argument("--stages", type=dict[str, Stage], default={}, help="The stages by name, in order.")
     for section, callback_class in CALLBACK_SECTIONS.items():

@@ -47,6 +47,7 @@ class Worker:
         Setting `stop` interrupts it, and so does closing this generator. `stop` is set when the job has ended.
         """
         if sum(not each.is_set() for each in self._stops) >= self.limits.conversations:
+            stop.set()
             raise Refusal(503, BUSY)
         loop = asyncio.get_running_loop()
         items = asyncio.Queue[T | Refusal | None]()

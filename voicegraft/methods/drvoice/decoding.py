@@ -150,7 +150,10 @@ class DrVoiceConversation(Conversation):
 
     @torch.no_grad()
     def recall(self, user: Turn, assistant: Turn) -> None:
-        """A reply that comes without its speech tokens is read as if it had been said in silence."""
+        """A reply that comes without its speech tokens is read as if it had been said in silence.
+
+        If the reply does not fit the context, the conversation is left with the turn, as after an interruption.
+        """
         pattern = self._read(user)
         for part in pattern.parts:
             self._open(pattern, part)
@@ -158,9 +161,8 @@ class DrVoiceConversation(Conversation):
             text = self.model.parts.llm.reply_ids(words or "")
             groups = None
             if part == "joint":
-                text, groups = self._config.joint_streams(
-                    text, [] if assistant.tokens is None else assistant.tokens.tolist()
-                )
+                speech = [] if assistant.tokens is None else assistant.tokens.tolist()
+                text, groups = self._config.joint_streams(text, speech)
             if self._room <= len(text) + 1:
                 raise ContextFull(self._facts.max_positions, opens=False)
             self._queue(Passage.of(text, Modality.REPLY), groups)

@@ -102,10 +102,9 @@ class DrVoiceLayout(RowLayout):
             raise UnusableSample(f"the fields suit none of the patterns {', '.join(self.pattern_weights)}")
         script = Script(random.choices(list(allowed), list(allowed.values()))[0])
         pattern = PATTERNS[script.pattern]
+        system = dialogue.system or self.system
         for number, (user, assistant) in enumerate(dialogue.exchanges):
-            script.read(
-                self.parts.prompt(self.config, pattern, user, dialogue.system or self.system, opens=number == 0)
-            )
+            script.read(self.parts.prompt(self.config, pattern, user, system, opens=number == 0))
             for part in pattern.parts:
                 if (opening := pattern.opening(part)) is not None:
                     script.token_ids.append(self.config.added_id(opening))
