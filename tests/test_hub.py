@@ -80,6 +80,10 @@ def test_a_public_export_in_bf16_has_its_weights_and_system_prompt_but_no_locati
     assert {weight.dtype for weight in saved.restore().network.parameters()} == {torch.float32}
 
 
+def test_whoever_may_read_an_exports_card_may_read_its_weights(export):
+    assert len({file.stat().st_mode for file in export.iterdir()}) == 1
+
+
 def test_a_model_may_be_a_hub_name_with_a_revision(export, hub):
     spoken = [result("speak", model, "--text=hi", "--out=reply.wav") for model in (export, "team/voice@v1")]
     assert spoken[0] == spoken[1]

@@ -11,8 +11,9 @@ from tests.support.serving import serving, wav
 from tests.support.speech_models import prime_model
 from voicegraft.backbones import TranscribingBackbone, WhisperBackbone
 from voicegraft.backbones.conformance import check_backbone
-from voicegraft.corpus.dialogue import Clip, Turn
+from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.corpus.shard_reader import ShardSet
+from voicegraft.evaluation.replying import Case, answer
 from voicegraft.generation import ReplyOptions, SavedModel, TextChunk, UnusableSample
 
 LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +41,9 @@ def test_a_reply_goes_by_what_is_heard_and_is_the_untouched_llms(backbone, user)
     assert first == TextChunk(user.transcript, "transcript", is_reply=False)
     assert reply.parts[0] == ("transcript", user.transcript)
     assert reply.text_ids == model.conversation(options).reply(user.transcript).text_ids
-    assert model.text_is_preserved([mislabelled], reply)
+    dialogue = Dialogue("x", (mislabelled, Turn("assistant", "Yes.")))
+    (evaluated,) = answer(model, options, [Case(number=0, source="test", dialogue=dialogue)])
+    assert evaluated.reply.text_ids == reply.text_ids and model.text_is_preserved(evaluated.history, reply)
     with pytest.raises(UnusableSample, match="at most 30 s"):
         model.conversation().reply(tone(31))
 

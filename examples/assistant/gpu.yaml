@@ -1,5 +1,5 @@
 # An overlay on recipe.yaml for one GPU and a larger LLM. It is a starting point, and has never run on a GPU.
-#   LLM=Qwen/Qwen2.5-7B-Instruct PROMPTS=21000 examples/assistant/run.sh RUN_DIR --config examples/assistant/gpu.yaml
+#   LLM=Qwen/Qwen2.5-7B-Instruct examples/assistant/run.sh RUN_DIR --config examples/assistant/gpu.yaml
 model:
   init_args:
     backbone:

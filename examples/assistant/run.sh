@@ -19,9 +19,9 @@ if ! "$python" -c 'import piper, voicegraft' 2>/dev/null; then
   python=$here/../../.venv/bin/python
 fi
 
-# One process for each GPU, or else two that share the cores.
+# One process on a GPU, or else two that share the cores.
 gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
-ranks=${RANKS:-$((gpus > 0 ? gpus : 2))}
+ranks=${RANKS:-$((gpus > 0 ? 1 : 2))}
 cores=$(getconf _NPROCESSORS_ONLN)
 on_all_ranks() {
   OMP_NUM_THREADS=$((cores > ranks ? cores / ranks : 1)) "$python" -m torch.distributed.run \

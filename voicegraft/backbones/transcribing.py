@@ -1,8 +1,6 @@
 """Ears for any text LLM: a frozen recogniser writes the transcript that the frozen LLM reads."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
 from typing import Literal
 
 from torch import nn
@@ -13,8 +11,6 @@ from voicegraft.backbones.whisper import WINDOW_SECONDS, WhisperBackbone
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample
 from voicegraft.internals.torch_private import cpu_has_bf16
-
-REMEMBERED_CLIPS = 128  # a dialogue's clips come again with each of its later turns
 
 
 class TranscribingBackbone(CausalLMBackbone):
@@ -59,11 +55,7 @@ class TranscribingBackbone(CausalLMBackbone):
 
     def transcript(self, clip: Clip) -> str:
         self.recogniser.require_hearable(clip)
-        return self._remembered_transcript(replace(clip))  # a copy, so that no decoded sound is kept with it
-
-    @cached_property
-    def _remembered_transcript(self) -> Callable[[Clip], str]:
-        return lru_cache(REMEMBERED_CLIPS)(lambda clip: self.recogniser.transcribe(replace(clip)))
+        return self.recogniser.transcribe(clip)
 
     def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         user = self._with_words(user)

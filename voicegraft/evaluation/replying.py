@@ -25,7 +25,7 @@ class Answered:
 
     case: Case
     turn: int  # from 1
-    history: list[Turn]  # ends with the user's turn
+    history: list[Turn]  # as the model took it, ending with the user's turn
     reference: Turn
     reply: Reply
 
@@ -71,7 +71,8 @@ def answer(model: SpeechModel, options: ReplyOptions, cases: Sequence[Case]) -> 
             if isinstance(reply, UnusableSample):
                 yield Skipped(id=each.case.dialogue.id, turn=turn, reason=str(reply))
                 continue
-            history = [*each.history, user]
+            heard = user if reply.transcript is None else replace(user, transcript=reply.transcript)
+            history = [*each.history, heard]
             yield Answered(case=each.case, turn=turn, history=history, reference=reference, reply=reply)
             if turn < len(each.case.dialogue.exchanges):
                 unfinished.append(replace(each, history=[*history, Turn("assistant", reply.text)]))
@@ -88,7 +89,8 @@ def time_first_reply(model: SpeechModel, options: ReplyOptions, dialogue: Dialog
     for chunk in conversation.stream(user):
         elapsed = time.perf_counter() - started
         if isinstance(chunk, TextChunk):
-            counts.setdefault("first_token_seconds", (elapsed, 1))
+            if chunk.part != "transcript":
+                counts.setdefault("first_token_seconds", (elapsed, 1))
         elif isinstance(chunk, AudioChunk):
             counts.setdefault("first_audio_seconds", (elapsed, 1))
             seconds += chunk.audio.seconds

@@ -106,7 +106,7 @@ class Scorer:
         case = answered.case
         reply = answered.reply
         reference = answered.reference
-        user = answered.history[-1]
+        user, _ = answered.case.dialogue.exchanges[answered.turn - 1]
         transcripts = {name: each.transcript for name, each in heard.items()}
         result = TurnResult(
             id=case.dialogue.id,

@@ -124,4 +124,5 @@ class Draft:
             spoken=last.part == "joint",
             text_is_whole=last.stop_reason == "end",
             prompt_tokens=self.prompt_tokens,
+            transcript=self.transcript,
         )

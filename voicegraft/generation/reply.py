@@ -46,6 +46,7 @@ class Reply:
     spoken: bool  # False if the pattern answers in writing
     text_is_whole: bool  # whether the model ended the text itself
     prompt_tokens: int = 0  # the positions that the language model had read before the reply, earlier turns included
+    transcript: str | None = None  # what a recogniser wrote of the user's turn, for the language model to read
 
 
 @dataclass(frozen=True, kw_only=True)

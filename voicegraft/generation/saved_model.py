@@ -86,7 +86,10 @@ class SavedModel:
         require_empty_folder(folder)
         weights = folder / WEIGHTS_NAME
         with atomic_write(weights) as partial:
+            partial.touch()
+            usual_mode = partial.stat().st_mode
             safetensors.torch.save_file({name: value.contiguous() for name, value in self.weights.items()}, partial)
+            partial.chmod(usual_mode)  # safetensors leaves a file that no teammate can read
         try:
             fields = {"format_version": FORMAT_VERSION, "weights_sha256": _sha256(weights), **self.card.to_plain()}
             with atomic_write(folder / README_NAME) as partial:

@@ -69,7 +69,6 @@ class PrimeSpeechModel(SpeechModel):
         return PrimeConversation(self, options or ReplyOptions())
 
     def text_is_preserved(self, history: list[Turn], reply: Reply) -> bool:
-        history = [self.backbone.as_heard(turn) for turn in history]
         # One token more than was said, to see that the untouched model ends there too.
         return self.backbone.reference_reply(history, len(reply.text_ids) + reply.text_is_whole) == reply.text_ids
 
