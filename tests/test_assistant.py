@@ -13,7 +13,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "assistant"
 
 def test_no_training_prompt_names_a_held_out_topic():
     script = runpy.run_path(str(EXAMPLE / "prompts.py"))
-    prompts = script["training_prompts"](16_500)
+    prompts = script["training_prompts"]()
     assert len(prompts) == 16_500 and len(set(prompts)) > 16_400
     trained = " ".join(re.findall(r"\w+", " ".join(prompts).lower()))
     topics = {

@@ -74,11 +74,20 @@ def test_a_batch_gives_the_tokens_of_one_clip_at_a_time(tmp_path, make):
 def test_mimi_gives_the_models_own_codes_and_a_long_clip_loses_no_frame(monkeypatch):
     codec = MimiCodec(2)
     samples = torch.cat([audio.at_rate(24000) for audio in clips()[:2]])[: 60 * 1920]
-    own = codec.model.encode(samples[None, None], num_quantizers=2).audio_codes[0].T
+    untouched = transformers.MimiModel.from_pretrained(codec.name)
+    own = untouched.encode(samples[None, None], num_quantizers=2).audio_codes[0].T
     assert torch.equal(codec.encode_frames(Audio(samples, 24000)), own)
     monkeypatch.setattr(pretrained_codec, "WINDOW_SECONDS", 2)  # its 10 s of context reach back to the start
     assert torch.equal(codec.encode_frames(Audio(samples, 24000)), own)
     assert codec.identity.revision == ShardSet.open("packaged:test").codec.revision
+
+
+def test_mimi_in_bf16_is_the_same_codec_and_gives_nearly_the_same_codes():
+    exact, quick = MimiCodec(), MimiCodec(precision="bf16-mixed")
+    wanted, found = (torch.cat(codec.encode_many(clips()[:2])) for codec in (exact, quick))
+    assert 0.85 < (wanted == found).float().mean() < 1
+    assert quick.identity == exact.identity
+    assert torch.equal(quick.decode(wanted[:40]).samples, exact.decode(wanted[:40]).samples)
 
 
 @pytest.mark.parametrize("seconds", [30, 31, 52.5, 53, 55, 56.04, 79])

@@ -29,24 +29,29 @@ on_all_ranks() {
 }
 dtype=float32
 precision=32-true
-if [ "$gpus" -gt 0 ] || grep -q bf16 /proc/cpuinfo; then
+piper_precision=32-true # Piper runs on the processor, even beside a GPU
+if grep -q bf16 /proc/cpuinfo; then
+  piper_precision=bf16-mixed
+fi
+if [ "$gpus" -gt 0 ] || [ "$piper_precision" = bf16-mixed ]; then
   dtype=bfloat16
   precision=bf16-mixed
 fi
 writer=(--backbone "voicegraft.backbones.CausalLMBackbone:name=$llm,dtype=$dtype" --system "$system")
+speaker=(--engine "piper:precision=$piper_precision" --max_wer inf)
 
-"$python" "$here/prompts.py" "$run/prompts" --count "${PROMPTS:-16500}"
+"$python" "$here/prompts.py" "$run/prompts" --count "${PROMPTS:-15600}"
 
 # Training needs only the replies' speech, since the LLM reads the questions as text.
 on_all_ranks synthesize "$run/prompts/train.txt" --out "$run/replies" "${writer[@]}" \
   --max_reply_tokens 64 --batch_size 256 --voice --user_voices --max_wer inf
-on_all_ranks synthesize "$run/replies/manifest.jsonl" --out "$run/speech/train" --user_voices --max_wer inf
+on_all_ranks synthesize "$run/replies/manifest.jsonl" --out "$run/speech/train" "${speaker[@]}" --user_voices
 on_all_ranks prepare "$run/speech/train/manifest.jsonl" --out "$run/data/train" --codec "mimi:precision=$precision" \
   --shard_size 500
 
 # The held-out questions are asked aloud, in other voices.
 for split in val test; do
-  on_all_ranks synthesize "$run/prompts/$split.jsonl" --out "$run/speech/$split" "${writer[@]}" --max_wer inf
+  on_all_ranks synthesize "$run/prompts/$split.jsonl" --out "$run/speech/$split" "${writer[@]}" "${speaker[@]}"
   "$python" -m voicegraft prepare "$run/speech/$split/manifest.jsonl" --out "$run/data/$split"
 done
 

@@ -4,7 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -28,7 +28,11 @@ class TextToSpeech(Component, ABC):
 class PiperTextToSpeech(TextToSpeech):
     """Speaks with Piper. A voice is an `.onnx` file or a name in `rhasspy/piper-voices`: `en_US-ljspeech-medium`."""
 
-    def __init__(self) -> None:
+    def __init__(self, precision: Literal["32-true", "bf16-mixed"] = "32-true") -> None:
+        """`bf16-mixed` is quicker on a processor that has bf16, and adds a little noise."""
+        if precision not in ("32-true", "bf16-mixed"):
+            raise VoicegraftError(f"Piper's precision must be 32-true or bf16-mixed, not {precision!r}.")
+        self.precision = precision
         try:
             import piper
         except ImportError as error:
@@ -38,7 +42,7 @@ class PiperTextToSpeech(TextToSpeech):
 
     def say(self, text: str, voice: str, steady: bool) -> Audio:
         if voice not in self._voices:
-            self._voices[voice] = self._load(*_voice_files(voice))
+            self._voices[voice] = self._load(*voice_files(voice))
         model = self._voices[voice]
         noise = 0.0 if steady else None
         settings = self._piper.SynthesisConfig(noise_scale=noise, noise_w_scale=noise)
@@ -53,13 +57,18 @@ class PiperTextToSpeech(TextToSpeech):
         # Left alone, each rank would start a thread on every core, and they would spin against each other.
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        return self._piper.PiperVoice(
-            config=self._piper.PiperConfig.from_dict(json.loads(Path(config).read_bytes())),
-            session=onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"]),
-        )
+        if self.precision == "bf16-mixed":
+            from voicegraft.corpus.piper_decoder import SplitSession
+
+            session = SplitSession(model, options, torch.bfloat16)
+        else:
+            session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        settings = self._piper.PiperConfig.from_dict(json.loads(Path(config).read_bytes()))
+        return self._piper.PiperVoice(config=settings, session=session)
 
 
-def _voice_files(voice: str) -> tuple[str, str]:
+def voice_files(voice: str) -> tuple[str, str]:
+    """Returns the paths of a Piper voice's network and of its settings."""
     from huggingface_hub import hf_hub_download
 
     if voice.endswith(".onnx"):

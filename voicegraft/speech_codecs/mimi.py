@@ -1,6 +1,7 @@
 """Kyutai's Mimi: 12.5 frames a second."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -10,10 +11,11 @@ from voicegraft.audio import Audio
 from voicegraft.component import Spec
 from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs.base import SoundStream
+from voicegraft.speech_codecs.mimi_convolutions import MimiConvolutions
 from voicegraft.speech_codecs.pretrained_codec import PretrainedCodec
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 # The convolutions of these two stages see so many frames back.
 UPSAMPLER_FRAMES = 1
@@ -57,6 +59,19 @@ class MimiCodec(PretrainedCodec):
 
     def available_codebooks(self, config: "PreTrainedConfig") -> int:
         return config.num_quantizers
+
+    @cached_property
+    def model(self) -> "PreTrainedModel":
+        model = super().model
+        seanet = getattr(model.encoder, "encoder_seanet", model.encoder)
+        if model.config.use_causal_conv and model.config.pad_mode == "constant":
+            seanet.forward = MimiConvolutions(seanet.layers)
+        if self.precision == "bf16-mixed":  # autocast would convert these frozen weights again for every batch
+            for stage in (seanet, getattr(model.encoder, "encoder_transformer", None) or model.encoder_transformer):
+                for layer in stage.modules():
+                    if isinstance(layer, nn.Linear | nn.Conv1d):
+                        layer.bfloat16()
+        return model
 
     def _encode(self, waveforms: Tensor) -> Tensor:
         with torch.autocast(waveforms.device.type, torch.bfloat16, enabled=self.precision == "bf16-mixed"):
