@@ -71,11 +71,17 @@ def shards(tmp_path_factory):
 
 
 @pytest.fixture
-def page(tmp_path):
-    """In headless Chromium, whose microphone hears beeps. Any error of a script fails the test."""
+def microphone():
+    """What the browser hears. A test module may give its own."""
     beeps = tone(3, 48000, MICROPHONE_PITCH)
     beeps.samples.view(-1, 12000)[:, 6000:] = 0  # the browser would filter out a steady tone as noise
-    beeps.save_wav(tmp_path / "microphone.wav")
+    return beeps
+
+
+@pytest.fixture
+def page(tmp_path, microphone):
+    """In headless Chromium. Any error of a script fails the test."""
+    microphone.save_wav(tmp_path / "microphone.wav")
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     flags += ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--no-proxy-server"]
     flags += [f"--use-file-for-fake-audio-capture={tmp_path / 'microphone.wav'}"]

@@ -16,7 +16,7 @@ import torch
 from playwright.sync_api import expect
 
 from tests.support import refusal, tone
-from tests.support.browser import MICROPHONE_PITCH
+from tests.support.browser import COUNTING_PLAYBACK, MICROPHONE_PITCH, UNTIL_PLAYED
 from tests.support.serving import TEXT, serving, wav
 from voicegraft.cli import serve
 from voicegraft.generation import ReplyOptions, Sampling
@@ -157,19 +157,6 @@ def wait_until(condition):
 def test_a_taken_port_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Cannot listen" in refusal("serve", EXPORT, f"--port={taken.getsockname()[1]}")
-
-
-COUNTING_PLAYBACK = """{
-  const start = AudioBufferSourceNode.prototype.start;
-  window.played = 0;
-  AudioBufferSourceNode.prototype.start = function (when) {
-    this.addEventListener("ended", () => (window.played += this.buffer.duration));
-    start.call(this, when);
-  };
-}"""
-UNTIL_PLAYED = """async seconds => {
-  for (let tries = 0; tries < 400 && played < seconds; tries++) await new Promise(go => setTimeout(go, 50));
-}"""
 
 
 def test_three_spoken_turns_in_a_browser(server, page):
