@@ -42,6 +42,10 @@ class TextStream(ABC):
         """Returns a copy that goes on by itself, or None if this kind of stream cannot be copied."""
         return None
 
+    def rewind(self, length: int) -> bool:
+        """Forgets all but so many positions. Returns False, and changes nothing, if this kind of stream cannot."""
+        return False
+
 
 # Appends a passage to each stream. Returns a layer's newest states, [streams, width], and the next tokens' logits.
 Feeder = Callable[[Sequence[TextStream], Sequence[Passage]], tuple[Tensor, Tensor]]
@@ -154,13 +158,20 @@ class Backbone(Component, ABC):
         words = self.transcript(turn.clip) if turn.clip else None
         return turn if words is None else replace(turn, transcript=words)
 
+    def past_prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage | None:
+        """Returns a turn's prompt as it is once a later turn has come, or None if prompts never change."""
+        return None
+
     def read(self, history: Sequence[Turn]) -> list[Passage]:
         """Returns a conversation's prompts and replies, in order."""
         system = history[0].content if history[0].role == "system" else None
         passages: list[Passage] = []
-        for turn in history:
+        for number, turn in enumerate(history):
             if turn.role == "user":
-                passages.append(self.prompt(turn, system, not passages, sum(len(each.clips) for each in passages)))
+                place = (turn, system, not passages, sum(len(each.clips) for each in passages))
+                is_past = any(later.role == "user" for later in history[number + 1 :])
+                past = self.past_prompt(*place) if is_past else None
+                passages.append(self.prompt(*place) if past is None else past)
             elif turn.role == "assistant":
                 passages.append(Passage.of(self.reply_ids(turn.content or ""), Modality.REPLY))
         return passages

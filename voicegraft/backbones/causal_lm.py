@@ -114,6 +114,14 @@ class CausalLMBackbone(Backbone):
             raise UnusableSample("this backbone reads text, and a user turn has neither content nor a transcript")
         return Passage.of(self.chat.prompt_ids(user.as_text, system, opens), Modality.PROMPT_TEXT)
 
+    def past_prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage | None:
+        if not self.chat.rewrites_history:
+            return None
+        _ = self.model  # loaded here, so that the copy shares it
+        twin = copy(self)  # through which a subclass's own `prompt` applies
+        twin.chat = self.chat.in_history
+        return twin.prompt(user, system, opens, clips_before)
+
     def reply_ids(self, text: str) -> list[int]:
         return [*self.chat.plain_ids(text), self.chat.end_id]
 
@@ -205,6 +213,13 @@ class _CausalStream(TextStream):
         twin = copy(self)
         twin.cache = self.cache.copy()
         return twin
+
+    def rewind(self, length: int) -> bool:
+        if not isinstance(self.cache, KeyValues):
+            return False
+        self.cache.length = length
+        self.length = length
+        return True
 
     def feed(self, passage: Passage) -> Tensor:
         return self.backbone.feeder(len(self.backbone.layers))([self], [passage])[1][0]

@@ -61,6 +61,9 @@ class DrVoiceBackbone(CausalLMBackbone):
     def prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> Passage:
         return self._listener.listening_prompt(user, system, opens)
 
+    def past_prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> None:
+        """DrVoice trains on prompts that never change."""
+
     def inputs(self, grid: Grid) -> dict[str, Tensor]:
         embeddings = self.embed(grid.token_ids)
         if grid.clips:

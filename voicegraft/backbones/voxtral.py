@@ -35,6 +35,9 @@ class VoxtralBackbone(AudioLMBackbone):
         kinds = (Modality.USER_SPEECH if token == self.audio_id else Modality.PROMPT_TEXT for token in token_ids)
         return Passage(tuple(token_ids), tuple(map(int, kinds)), (user.clip,) if user.clip else ())
 
+    def past_prompt(self, user: Turn, system: str | None, opens: bool, clips_before: int = 0) -> None:
+        """Its prompts never change."""
+
     @property
     def audio_id(self) -> int:
         return self.model.config.audio_token_id

@@ -100,8 +100,8 @@ class DrVoiceParts:
 
     def prompt(self, config: DrVoiceConfig, pattern: Pattern, user: Turn, system: str | None, opens: bool) -> Passage:
         """Returns all that the LLM reads before a reply, with placeholders where the user's speech goes."""
-        chat = self.llm.chat
-        system = "\n".join(filter(None, [pattern.instruction, system]))
+        chat = self.llm.chat.for_fine_tuning
+        system = "\n".join(filter(None, [pattern.instruction, system])) if opens else None
         if pattern.hears and user.clip:
             before, after = chat.around_speech(user.content or "", system, opens)
             positions = math.ceil(self.encoder.frame_count(user.clip) / config.frames_per_position)

@@ -1,7 +1,9 @@
 """PRIME-Speech's decoding loop: text and speech advance together."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -157,6 +159,10 @@ class PrimeConversation(Conversation):
         self._has_begun = False
         self._pointer = Pointer()
         self._unfed = Passage()  # what the backbone reads at its next step
+        # For a backbone whose prompts change once a later turn has come: the exchanges in that later form.
+        self._past: list[Passage] = []
+        self._past_prompt: Passage | None = None  # of the latest turn
+        self._said: Sequence[int] = ()  # the latest reply
 
     @property
     def abilities(self) -> Abilities:
@@ -171,36 +177,61 @@ class PrimeConversation(Conversation):
 
     def recall(self, user: Turn, assistant: Turn) -> None:
         if self._backbone.has_memory:
-            words = self._backbone.reply_ids(assistant.content or "")[:-1]
-            self._read(self._backbone.as_heard(user), Passage.of(words, Modality.REPLY))
+            self._read(self._backbone.as_heard(user), self._backbone.reply_ids(assistant.content or "")[:-1])
 
-    def _read(self, user: Turn, reply: Passage) -> int:
+    def _read(self, user: Turn, reply: Sequence[int] = ()) -> int:
         """Queues a turn for the backbone, after the end token of the reply before. Returns the positions left."""
         backbone = self._backbone
         opens = not (self._has_begun and backbone.has_memory)
         prompt = backbone.prompt(user, self.options.system, opens, self._clips)
-        earlier = [] if opens else [self._unfed, Passage.of(backbone.reply_ids(""), Modality.REPLY)]
-        passage = Passage.join([*earlier, prompt, reply])
-        if (room := backbone.max_positions - len(passage) - (0 if opens else self._text.length)) <= 0:
-            raise ContextFull(backbone.max_positions, opens)
+        past_prompt = backbone.past_prompt(user, self.options.system, opens, self._clips)
+        turn = [prompt, Passage.of(reply, Modality.REPLY)]
+        end = Passage.of(backbone.reply_ids(""), Modality.REPLY)
         if opens:
+            room = self._room_after(turn, opens)
             self._text = backbone.open_stream()
+            earlier = []
+        elif self._past_prompt is None:
+            earlier = [self._unfed, end]
+            room = self._room_after([*earlier, *turn], opens, self._text.length)
+        else:
+            exchange = Passage.join([self._past_prompt, Passage.of(self._said, Modality.REPLY), end])
+            room = self._room_after([*self._past, exchange, *turn], opens)
+            earlier = [*self._rewind(), exchange]
+            self._past.append(exchange)
         if opens or self.model.network.config.audio_reset:
             self._audio = KeyValues()
-        self._unfed = passage
+        self._unfed = Passage.join([*earlier, *turn])
+        self._past_prompt = past_prompt
+        self._said = reply
         self._clips = self._clips + len(prompt.clips)
         self._has_begun = True
         return room
 
+    def _room_after(self, passages: list[Passage], opens: bool, cached: int = 0) -> int:
+        if (room := self._backbone.max_positions - cached - sum(map(len, passages))) <= 0:
+            raise ContextFull(self._backbone.max_positions, opens)
+        return room
+
+    def _rewind(self) -> list[Passage]:
+        """Takes the latest turn out of the backbone's cache, and returns the earlier exchanges that the cache lacks."""
+        ends = list(accumulate(map(len, self._past), initial=0))
+        cached = bisect_right(ends, self._text.length) - 1
+        if self._text.rewind(ends[cached]):
+            return self._past[cached:]
+        self._text = self._backbone.open_stream()
+        return self._past[:]
+
     def start_reply(self, user: Turn) -> tuple[Draft, Decoding]:
         backbone = self._backbone
         heard = backbone.as_heard(user)
-        room = self._read(heard, Passage())
+        room = self._read(heard)
         draft = Draft(self.new_speech(self.model.network.mtp_head.output), backbone.text)
         draft.transcript = None if heard is user else heard.transcript
         draft.prompt_tokens = backbone.max_positions - room
         text = TextDraft("joint", self.choose_text, backbone.end_ids, min(self.options.max_text_tokens, room))
         draft.texts.append(text)
+        self._said = text.tokens
         return draft, self._decode(text, draft.speech)
 
     def _decode(self, text: TextDraft, speech: SpeechDraft) -> Decoding:

@@ -132,7 +132,7 @@ class PrimeLayout(RowLayout):
             contexts.append(Context(Passage.join([prompt, reply]), [steps]))
         later = None
         if backbone.has_memory and len(contexts) == 1 and dialogue.system is None:
-            later = LaterTurn(user=user, prompt=backbone.prompt(user, None, opens=False), reply=reply)
+            later = LaterTurn(user=user, prompt=backbone.prompt(user, self.system, opens=False), reply=reply)
         elif backbone.has_memory:
             contexts = [_joined([context.passage for context in contexts], contexts, is_fixed=True)]
 
@@ -180,7 +180,7 @@ class PrimeLayout(RowLayout):
             passages = [first.contexts[0].passage]
             for user, prompt, reply in (content.later for content in others):
                 if self.backbone.numbers_clips:
-                    prompt = self.backbone.prompt(user, None, False, sum(len(each.clips) for each in passages))
+                    prompt = self.backbone.prompt(user, self.system, False, sum(len(each.clips) for each in passages))
                 passages += [prompt, reply]
             contexts.append(_joined(passages, [content.contexts[0] for content in (first, *others)], is_fixed=False))
         return contexts
