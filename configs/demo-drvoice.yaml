@@ -20,7 +20,8 @@ model:
     # So small a corpus is soon memorised; these settings make the head read its text instead.
     history_dropout: 0.5
     codebook_weights: [2.5]
-    optimizer: {weight_decay: 0.1}
+    head_inputs: {state_scale: 0.1, state_dropout: 0.5, history_scale: 10, slot_embedding: true}
+    optimizer: {class_path: voicegraft.training.muon.MuonAdamW, init_args: {parts: [speech_head.refiner]}}
     speech_sampling: {temperature: 0}
 data:
   train: packaged:train
@@ -33,7 +34,7 @@ stages:
   learn: {steps: 120, lr: 2.0e-3, final_lr: 1.0e-3, warmup: 0.15, lr_scale: {llm: 0.25, adapter: 0.25, grouping: 0.25}}
   refine: {steps: 50, lr: 1.0e-3, warmup: 0.1, lr_scale: {llm: 0.25, adapter: 0.25, grouping: 0.25}}
   # By now the LLM hears and writes. With only the speech head left to train, a step costs less than half.
-  speak: {steps: 1800, lr: 2.0e-3, warmup: 0.03, frozen: [llm, adapter, grouping]}
+  speak: {steps: 1400, lr: 2.0e-3, warmup: 0.03, frozen: [llm, adapter, grouping]}
 cocktail: {stage: refine, alpha: 0.5}
 samples: {count: 2, max_seconds: 5}
 trainer:

@@ -16,7 +16,7 @@ from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.generation import Sampling, SavedModel
 from voicegraft.lightning_modules.base import SpeechModule
 from voicegraft.lightning_modules.losses import CodebookWeights, Scores
-from voicegraft.methods.drvoice import DrVoiceCard, DrVoiceConfig, DrVoiceModel, DrVoiceNetwork, LoRA
+from voicegraft.methods.drvoice import DrVoiceCard, DrVoiceConfig, DrVoiceModel, DrVoiceNetwork, HeadInputs, LoRA
 from voicegraft.methods.drvoice.layout import DrVoiceBatch, DrVoiceLayout
 from voicegraft.methods.drvoice.lora import is_adapter, name_in_base
 from voicegraft.methods.drvoice.parts import DrVoiceParts
@@ -70,6 +70,7 @@ class DrVoice(SpeechModule):
         system: str | None = None,
         history_dropout: float = 0.0,
         codebook_weights: list[float] | None = None,
+        head_inputs: HeadInputs = HeadInputs(),
     ) -> None:
         """
         Args:
@@ -98,6 +99,7 @@ class DrVoice(SpeechModule):
             system: The system prompt of dialogues that have none, in training and in the saved model's replies.
             history_dropout: The share of earlier speech tokens that is hidden from the LLM and from the head.
             codebook_weights: Of the first codebooks' targets in the speech loss. The others count once.
+            head_inputs: How the speech head weighs the LLM's state and the previous token.
         """
         lora = LoRA(**lora) if isinstance(lora, dict) else lora
         super().__init__(codec, optimizer, speech_sampling, activation_checkpointing, compile_layers)
@@ -107,6 +109,7 @@ class DrVoice(SpeechModule):
         for name, weight in weights.items():
             require_range(f"model.patterns.{name}", weight)
         speech_head.validate("model.speech_head")
+        head_inputs.validate("model.head_inputs")
         require_range("model.group_size", group_size, least=1)
         require_range("model.text_lead", text_lead)
         require_range("model.frames_per_position", frames_per_position, least=1)
@@ -121,6 +124,8 @@ class DrVoice(SpeechModule):
             raise VoicegraftError(f"model.frozen takes a list of {', '.join(FREEZABLE)}.")
         if head_kind == "parallel" and speech_head_lm:
             raise VoicegraftError("model.head_kind parallel has no layers to take from model.speech_head_lm.")
+        if head_kind == "parallel" and head_inputs.history_scale != 1:
+            raise VoicegraftError("model.head_kind parallel reads no history for model.head_inputs.history_scale.")
         if encoder_cache.max_gigabytes and "encoder" not in frozen:
             raise VoicegraftError(
                 "An encoder that trains cannot be cached. Set model.encoder_cache.max_gigabytes to 0."
@@ -149,6 +154,7 @@ class DrVoice(SpeechModule):
             speech_embedding_width=speech_embedding_width,
             speakers=tuple(speakers or ()),
             history_dropout=history_dropout,
+            head_inputs=head_inputs,
         )
 
     @property

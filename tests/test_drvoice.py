@@ -18,6 +18,7 @@ from voicegraft.backbones import CausalLMBackbone
 from voicegraft.corpus.dialogue import Clip, Dialogue, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.generation import ReplyOptions
+from voicegraft.methods.drvoice import HeadInputs
 from voicegraft.methods.drvoice.patterns import PATTERNS
 from voicegraft.training.schedule import Stage
 
@@ -175,6 +176,17 @@ def test_history_dropout_hides_earlier_speech_only_in_training():
     module = build_drvoice("T2M", history_dropout=1.0)
     assert not torch.allclose(losses(module, 1), losses(module, 2))
     torch.testing.assert_close(losses(module.train(), 1), losses(module, 2))
+
+
+@pytest.mark.parametrize(
+    "setting", [{"state_scale": 0.5}, {"state_dropout": 0.5}, {"history_scale": 2}, {"slot_embedding": True}]
+)
+def test_each_of_the_heads_inputs_changes_the_speech_loss_and_not_the_texts(setting):
+    plain, changed = (build_drvoice("T2M", head_inputs=HeadInputs(**each)).train() for each in ({}, setting))
+    changed.load_state_dict(plain.state_dict(), strict=False)
+    batch = drvoice_batch(plain, [exchange("q", "a", speech(3, codebooks=2))])
+    is_same = torch.isclose(plain.score(batch).loss, changed.score(batch).loss)
+    assert is_same[:2].all() and not is_same[2:].any()
 
 
 def test_codebook_weights_weigh_speech_and_not_text():

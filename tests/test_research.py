@@ -157,8 +157,8 @@ def test_muon_updates_the_named_parts_matrices_and_adamw_the_rest():
         return [torch.nn.Parameter(torch.arange(6.0).sin().view(shape)) for shape in ((2, 3), (3, 2), (6,))]
 
     ours, theirs = weights(), weights()
-    parts = ("post_decoder", "speech_embedding", "post_decoder")
-    both = MuonAdamW([{"params": [weight], "part": part} for weight, part in zip(ours, parts, strict=True)], lr=0.1)
+    names = ("head.refiner.weight", "head.embedding.weight", "head.refiner.bias")
+    both = MuonAdamW(zip(names, ours, strict=True), lr=0.1, parts=["head.refiner"])
     muon = torch.optim.Muon(theirs[:1], lr=0.1, eps=1e-8, adjust_lr_fn="match_rms_adamw")
     adamw = torch.optim.AdamW(theirs[1:], lr=0.1, betas=(0.9, 0.95), weight_decay=0.1)
     for _ in range(3):
@@ -167,8 +167,8 @@ def test_muon_updates_the_named_parts_matrices_and_adamw_the_rest():
         for optimizer in (both, muon, adamw):
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
-    with pytest.raises(ValueError, match="among llm, not post_decoder"):
-        MuonAdamW([{"params": weights(), "part": "llm"}])
+    with pytest.raises(ValueError, match="among llm or lie within them, not post_decoder"):
+        MuonAdamW([("llm.weight", weights()[0])])
 
 
 def test_our_additions_and_muon_train_alike_when_sharded_and_cannot_join_a_run(tmp_path, shards, fit):

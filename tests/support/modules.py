@@ -9,6 +9,7 @@ from voicegraft.backbones import TinyBackbone, TinyEncoder
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.datamodules.packing import Example, SampleRef
 from voicegraft.lightning_modules import DrVoice, PrimeSpeech
+from voicegraft.methods.drvoice import HeadInputs
 from voicegraft.models.transformer import TransformerShape
 from voicegraft.training.schedule import Stage
 
@@ -17,6 +18,9 @@ DRVOICE_VARIANTS = {
     "parallel head": lambda: {"head_kind": "parallel"},
     "no text conditioning": lambda: {"text_conditioning": False},
     "no grouping or lead": lambda: {"group_size": 1, "text_lead": 0},
+    "weighed inputs": lambda: {
+        "head_inputs": HeadInputs(state_scale=0.5, state_dropout=0.5, history_scale=3, slot_embedding=True)
+    },
     "trained encoder": lambda: {"frozen": ()},
 }
 

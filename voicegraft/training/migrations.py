@@ -75,6 +75,7 @@ def _complete_the_recipe(recipe: dict[str, Any]) -> None:
         model["optimizer"] = {"class_path": "torch.optim.AdamW", "init_args": model["optimizer"]}
     if "llm" in model:
         model["lora"] = None
+        model["head_inputs"] = {"state_scale": 1.0, "history_scale": 1.0, "slot_embedding": False}
         if model["encoder"]["class_path"].endswith(".WhisperEncoder"):
             model["encoder"]["init_args"]["pads_to_window"] = True
     if "backbone" in model:

@@ -22,30 +22,40 @@ class MuonAdamW(Optimizer):
     ) -> None:
         """
         Args:
-            params: Groups, each with the `part` of the network that it belongs to.
+            params: Weights with their names in the network, or groups of those.
             lr: Of both.
             weight_decay: Of both.
             betas: AdamW's.
             momentum: Muon's.
-            parts: Those whose matrices Muon updates. Embeddings and output layers do better with AdamW.
+            parts: The modules whose matrices Muon updates, such as `speech_head.refiner`. Embeddings and output
+                layers do better with AdamW.
         """
         stand_in = [torch.zeros(1, 1)]  # each gets its real groups at every step
         self._muon = Muon(stand_in, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw")
         self._adamw = AdamW(stand_in, lr, betas, weight_decay=weight_decay, fused=True)
         super().__init__(params, self._muon.defaults | self._adamw.defaults)
-        known = {group["part"] for group in self.param_groups if "part" in group}
-        if known and not known.issuperset(parts):
-            raise ValueError(f"parts must be among {', '.join(sorted(known))}, not {', '.join(parts)}")
-        for group in self.param_groups:
-            group["uses_muon"] = group.get("part") in parts and all(weight.ndim == 2 for weight in group["params"])
+        named = [
+            pair
+            for group in self.param_groups
+            for pair in zip(group.get("param_names", ()), group["params"], strict=False)
+        ]
+        self._matrices: set[torch.Tensor] = set()
+        for part in parts if named else ():
+            matrices = [weight for name, weight in named if name.startswith(f"{part}.") and weight.ndim == 2]
+            if not matrices:
+                known = sorted({name.partition(".")[0] for name, _ in named})
+                raise ValueError(f"parts must be among {', '.join(known)} or lie within them, not {part}")
+            self._matrices.update(matrices)
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for optimizer in (self._muon, self._adamw):
             # Loading a checkpoint replaces both the groups and the state, so they are handed over anew.
+            is_muon = optimizer is self._muon
             optimizer.param_groups = [
-                each for each in self.param_groups if each["uses_muon"] == (optimizer is self._muon)
+                group | {"params": [weight for weight in group["params"] if (weight in self._matrices) == is_muon]}
+                for group in self.param_groups
             ]
             optimizer.state = self.state
             optimizer.step()

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from voicegraft.component import Spec, resolve_class
 from voicegraft.errors import VoicegraftError
 from voicegraft.training.checkpoint_files import NETWORK_PREFIX
+from voicegraft.training.muon import MuonAdamW
 from voicegraft.training.schedule import Schedule
 
 DEFAULT_OPTIMIZER = "torch.optim.AdamW"
@@ -43,6 +44,7 @@ def new_optimizer(spec: Spec, weights: Iterable[tuple[str, nn.Parameter]]) -> Op
     cls: Any = resolve_class(spec["class_path"], Optimizer)
     if issubclass(cls, LBFGS | SparseAdam):
         raise VoicegraftError(f"model.optimizer {cls.__name__} cannot be used: a step has one dense gradient.")
+    takes_names = issubclass(cls, MuonAdamW)
     groups: dict[str, dict[str, Any]] = {}
     for name, weight in weights:
         part = part_of(name)
@@ -52,7 +54,7 @@ def new_optimizer(spec: Spec, weights: Iterable[tuple[str, nn.Parameter]]) -> Op
             groups[label] = {"name": label, "part": part, "params": []}
             if is_vector and "weight_decay" in inspect.signature(cls).parameters:
                 groups[label]["weight_decay"] = 0.0
-        groups[label]["params"].append(weight)
+        groups[label]["params"].append((name.removeprefix(NETWORK_PREFIX), weight) if takes_names else weight)
     arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in spec["init_args"].items()}
     if issubclass(cls, Adam) and "foreach" not in arguments:
         arguments.setdefault("fused", True)

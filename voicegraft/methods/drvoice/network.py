@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.kernels.decode_cache import DecodeCache, DecodeScope, LibraryStep
-from voicegraft.methods.drvoice.speech_head import SpeechRefinedHead, hide_tokens
+from voicegraft.methods.drvoice.speech_head import HeadInputs, SpeechRefinedHead, hide_tokens
 from voicegraft.models.scoped_lm import (
     CHUNKED_LOGITS,
     PACKING,
@@ -57,6 +57,7 @@ class DrVoiceConfig:
     speech_embedding_width: int = 512
     speakers: tuple[str, ...] = ()
     history_dropout: float = 0.0
+    head_inputs: HeadInputs = HeadInputs()
 
     @property
     def end_id(self) -> int:
@@ -187,6 +188,7 @@ class DrVoiceNetwork(nn.Module):
             width=head_width,
             group_size=config.group_size,
             history_dropout=config.history_dropout,
+            inputs=config.head_inputs,
             output=SpeechOutput(head_width, config.codebooks, config.codebook_size),
             refiner=None if config.head_kind == "parallel" else refiner or Transformer(head_width, config.speech_head),
         )
