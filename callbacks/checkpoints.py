@@ -11,7 +11,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, WeightAveraging
 
 from voicegraft.callbacks.base import StepCallback, speech_module
-from voicegraft.callbacks.stop_control import StopControl
+from voicegraft.callbacks.stop_control import StopControl, ValidationCut
 from voicegraft.console import say
 from voicegraft.datamodules import Batch
 from voicegraft.datamodules.datamodule import DataStop
@@ -113,15 +113,22 @@ class Checkpoints(StepCallback, Checkpoint):
         is_interrupted = any(control.reason for control in callbacks_of(trainer, StopControl))
         self._is_due = is_interrupted or step % self.every == 0 or step in module.data.schedule.ends
         if not self._is_due and self.minutes:
-            self._is_due = module.data.ranks.gather(time.monotonic() - self._saved_at > 60 * self.minutes)[0]
+            self._is_due = bool(module.data.ranks.largest(time.monotonic() - self._saved_at > 60 * self.minutes))
         # A checkpoint should hold its step's validation, but a preempted job may not live to see it.
         if is_interrupted or (self._is_due and not validation_follows(trainer)):
             self._save(trainer, module)
+            self._heed_signals(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = speech_module(pl_module)
         if trainer.state.fn == "fit" and not trainer.sanity_checking and (self._update_best(trainer) or self._is_due):
             self._save(trainer, module)
+            self._heed_signals(trainer)
+
+    def _heed_signals(self, trainer: Trainer) -> None:
+        """A signal that came during a save needs no further step, and no second save."""
+        for control in callbacks_of(trainer, StopControl):
+            control.check(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not at `on_train_end`, by which time weight averaging has replaced the weights that training goes on from.
@@ -130,6 +137,8 @@ class Checkpoints(StepCallback, Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         module = speech_module(pl_module)
+        if isinstance(exception, ValidationCut) and self._saved_step != trainer.global_step:
+            self._save(trainer, module)
         # Saving takes all the ranks, and only a `DataStop` is sure to have reached them all.
         can_save = trainer.world_size == 1 or isinstance(exception, DataStop)
         if can_save and self._saved_step not in (None, trainer.global_step) and self._is_sound(trainer, module):

@@ -12,7 +12,7 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 
 from voicegraft.console import say
-from voicegraft.errors import require_positive, require_range
+from voicegraft.errors import PASSING_FAULT_STATUS, require_positive, require_range
 
 LONGEST_MINUTES = 10**6  # the ranks' timeouts follow from the limit, and must fit their libraries' integers
 
@@ -68,4 +68,4 @@ class Watchdog(Callback):
             if trainer.strategy.launcher:
                 trainer.strategy.launcher.kill(signal.SIGKILL)
         finally:
-            os._exit(1)  # the main thread is stuck, so nothing gentler would end the process
+            os._exit(PASSING_FAULT_STATUS)  # the main thread is stuck, so nothing gentler would end the process

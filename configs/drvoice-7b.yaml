@@ -24,7 +24,8 @@ data:
   val: data/val
   test: data/test
   judge: openai/whisper-large-v3
-  rows_per_step: 64
+  rows_per_step: 128  # and so at most 128 devices
+  rows_per_batch: 4
   row_positions: 2048
   row_audio_steps: 8192
   num_workers: 1

@@ -8,7 +8,7 @@ model:
       init_args: {name: microsoft/Phi-4-multimodal-instruct, revision: refs/pr/70, dtype: bfloat16}
     codec:
       class_path: voicegraft.speech_codecs.CosyVoiceCodec
-    post_decoder: {layers: 10, head_width: 128}
+    post_decoder: {layers: 10, width: 4096, head_width: 128}  # 2B, at the width of the paper's backbone
     mtp_hidden: 2048
 data:
   # The paper gives raw hours but no mixture weights, so these weights are its thousands of hours.
@@ -22,7 +22,8 @@ data:
   val: data/val
   test: data/test
   judge: openai/whisper-large-v3
-  rows_per_step: 64
+  rows_per_step: 128  # and so at most 128 devices
+  rows_per_batch: 2
   row_positions: 4096
   row_audio_steps: 4096
   num_workers: 1

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.datamodules.packing import Encoding, Row
+from voicegraft.errors import VoicegraftError
 from voicegraft.training.schedule import Stage
 
 
@@ -28,7 +29,7 @@ class StepContents:
     fill: float = 0.0  # summed over rows, of the budget that binds
     dropped: Counter[str] = field(default_factory=Counter)  # by reason
     damaged: list[str] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
+    failures: list[VoicegraftError] = field(default_factory=list)
     waited: float = 0.0  # seconds, summed over ranks
 
     def __add__(self, other: "StepContents") -> "StepContents":

@@ -1,6 +1,7 @@
 """The DataModule, which streams WebDataset shards."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ from voicegraft.console import say
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.datamodules.batch import Batch, Cursors, RowLayout, StepContents
 from voicegraft.datamodules.lanes import StreamPlan
-from voicegraft.datamodules.loaders import RankStream, TrainingLoader, ValidationLoader, lanes_of
+from voicegraft.datamodules.loaders import RankStream, TrainingLoader, ValidationLoader, share_of
 from voicegraft.datamodules.mixing import Mix, require_valid_weights
 from voicegraft.datamodules.packing import Size
 from voicegraft.datamodules.sources import Source, known_sources, named_sources, require_same_sources
@@ -73,7 +74,7 @@ class DialogueDataModule(LightningDataModule):
         pack_buffer: int = 32,
         shuffle_block: int = 64,
         num_workers: int = 0,
-        retries: int = 3,
+        retries: int | None = None,
         max_damaged: int = 100,
         max_dropped: float = 0.5,
         skip_ids: list[str] | str | None = None,
@@ -92,12 +93,12 @@ class DialogueDataModule(LightningDataModule):
             row_positions: A row's budget of backbone or LLM positions.
             row_audio_steps: A row's budget of steps of the network that speaks.
             turns_per_dialogue: How many single-turn samples are joined into one pseudo-dialogue.
-            lanes: Independent streams of rows. Must divide `rows_per_step`, and the ranks must divide it. Defaults
-                to the most up to 64.
+            lanes: Independent streams of rows. Must divide `rows_per_step`. Defaults to the most up to 64.
             pack_buffer: How many samples each lane holds back to fill its rows.
             shuffle_block: How many neighbouring samples are read at once and shuffled.
             num_workers: Loader processes for each rank.
-            retries: Further tries for each failed read.
+            retries: Further tries for each failed read. By default a store that is down gets 5 minutes of them, and
+                a file that is missing, forbidden or short gets 3.
             max_damaged: How many damaged samples the run skips before it stops.
             max_dropped: The share of a source's samples that may be unusable. A new source with more is refused.
             skip_ids: Samples to leave out: a list of ids, or a file with a JSON list of them or one on each line.
@@ -176,13 +177,16 @@ class DialogueDataModule(LightningDataModule):
 
     def accumulation(self, ranks: int) -> int:
         """Returns the micro-batches of a step on each of so many ranks."""
-        if self.lanes % ranks:
+        if ranks > self.rows_per_step:
             raise VoicegraftError(
-                f"{ranks} ranks do not divide the {self.lanes} lanes. Use a rank count that does, or start "
-                "a run with data.rows_per_step and data.lanes that are multiples of it."
+                f"{ranks} ranks are more than the {self.rows_per_step} rows of a step. Use fewer, or start a run "
+                "with a larger data.rows_per_step."
             )
-        rows = self.rows_per_step // ranks
-        return rows // _largest_divisor(rows, self.rows_per_batch)
+        return math.ceil(self.most_rows(ranks) / self.rows_per_batch)
+
+    def most_rows(self, ranks: int) -> int:
+        """Returns the rows of a step on the busiest of so many ranks."""
+        return math.ceil(self.rows_per_step / ranks)
 
     def setup(self, stage: str) -> None:
         trainer = self.trainer
@@ -297,7 +301,7 @@ class DialogueDataModule(LightningDataModule):
         stream = RankStream(
             plan=self.mix.plan,
             schedule=self.schedule,
-            lanes=lanes_of(self.ranks, self.lanes),
+            rows=share_of(self.rows_per_step, self.ranks.rank, self.ranks.size),
             rows_per_lane=self.rows_per_step // self.lanes,
             cursors=cursors or {},
             step_range=steps,
@@ -339,7 +343,7 @@ class DialogueDataModule(LightningDataModule):
         for reason in contents.dropped:
             self._say_once(f"Dropping each sample where {reason}.")
         if contents.failures:
-            raise DataStop(contents.failures[0])
+            raise DataStop(str(contents.failures[0])) from contents.failures[0]
         if len(damaged := self.damaged | set(contents.damaged)) > self.max_damaged:
             raise DataStop(
                 f"{len(damaged)} damaged samples are more than data.max_damaged, {self.max_damaged}. The last: "

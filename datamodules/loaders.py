@@ -12,14 +12,14 @@ from voicegraft.datamodules.batch import Batch, Cursor, Cursors, Stamp, StepCont
 from voicegraft.datamodules.lanes import Lane, StreamPlan, ValidationLane
 from voicegraft.datamodules.packing import Row
 from voicegraft.datamodules.workers import Worker
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import VoicegraftError, portable
 from voicegraft.training.ranks import Ranks
 from voicegraft.training.schedule import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaneStep:
-    """Holds one lane's rows for one step, and its cursor after them."""
+    """Holds the rows that one rank takes from a lane in one step, and the lane's cursor after that step."""
 
     lane: int
     rows: list[Row]
@@ -29,34 +29,45 @@ class LaneStep:
     @classmethod
     def failed(cls, lane: int, error: VoicegraftError) -> "LaneStep":
         """Carries a failure as data, so that every rank hears of it at the same step."""
-        return cls(lane=lane, rows=[], contents=StepContents(failures=[str(error)]), cursor={})
+        return cls(lane=lane, rows=[], contents=StepContents(failures=[portable(error)]), cursor={})
 
 
-def lanes_of(ranks: Ranks, lanes: int) -> range:
-    return range(lanes * ranks.rank // ranks.size, lanes * (ranks.rank + 1) // ranks.size)
+def share_of(count: int, number: int, parts: int) -> range:
+    """Returns one of several consecutive parts of `range(count)`, whose lengths differ by one at most."""
+    return range(count * number // parts, count * (number + 1) // parts)
 
 
-def _advance(lane: Lane, count: int, stage: int) -> LaneStep:
+def _advance(lane: Lane, count: int, stage: int, taken: slice = slice(0, None)) -> LaneStep:
+    """Makes a lane's next rows, and keeps some. Of the ranks that share a lane, the first counts all its contents."""
     try:
         rows, contents = lane.rows(count, stage)
-        for row in rows:
+        for row in rows[taken]:
             lane.plan.layout.preload(row)
     except VoicegraftError as error:
         return LaneStep.failed(lane.number, error)
-    return LaneStep(lane=lane.number, rows=rows, contents=contents, cursor=lane.cursor())
+    counted = StepContents() if taken.start else contents
+    return LaneStep(lane=lane.number, rows=rows[taken], contents=counted, cursor=lane.cursor())
 
 
 @dataclass(kw_only=True)
 class RankStream:
-    """Makes one rank's rows for a range of steps. It talks to no other rank."""
+    """Makes one rank's rows for a range of steps. It talks to no other rank.
+
+    A step's rows are those of lane 0, then those of lane 1, and so on. A lane whose rows fall to several ranks runs on
+    each of them.
+    """
 
     plan: StreamPlan
     schedule: Schedule
-    lanes: Sequence[int]
+    rows: range  # this rank's, among those of a step
     rows_per_lane: int
     cursors: Cursors
     step_range: range
     restart_every: int = 0  # steps after which the stream begins again, to overfit them
+
+    @property
+    def lanes(self) -> range:
+        return range(self.rows[0] // self.rows_per_lane, self.rows[-1] // self.rows_per_lane + 1)
 
     def steps(self, workers: int = 0) -> Generator[list[LaneStep], None, None]:
         """Yields each step's lanes. Closing the generator ends its workers."""
@@ -82,7 +93,9 @@ class RankStream:
                 lanes = [Lane(self.plan, number) for number in numbers]
             lane_steps: list[LaneStep] = []
             for lane in lanes:
-                lane_steps.append(_advance(lane, self.rows_per_lane, self.schedule.index_at(step)))
+                first = lane.number * self.rows_per_lane
+                taken = slice(max(self.rows.start - first, 0), self.rows.stop - first)
+                lane_steps.append(_advance(lane, self.rows_per_lane, self.schedule.index_at(step), taken))
                 if lane_steps[-1].contents.failures:
                     yield lane_steps
                     return
@@ -91,7 +104,7 @@ class RankStream:
 
 @dataclass(kw_only=True)
 class TrainingLoader:
-    """Cuts each step's rows into stamped micro-batches."""
+    """Cuts each step's rows into stamped micro-batches. All ranks run as many, so one with fewer rows may idle."""
 
     stream: RankStream
     ranks: Ranks
@@ -115,17 +128,17 @@ class TrainingLoader:
             self.review(contents)
             rows = [row for each in lane_steps for row in each.rows]
             cursors = {each.lane: each.cursor for each in lane_steps}
-            size = len(rows) // self.accumulation
-            for first in range(0, len(rows), size):
+            for number in range(self.accumulation):
+                part = share_of(len(rows), number, self.accumulation)
                 stamp = Stamp(
                     step=step,
-                    first_row=self.ranks.rank * len(rows) + first,
-                    opens_step=first == 0,
-                    closes_step=first + size == len(rows),
+                    first_row=self.stream.rows.start + part.start,
+                    opens_step=number == 0,
+                    closes_step=number == self.accumulation - 1,
                     contents=contents,
                     cursors=cursors,
                 )
-                yield replace(self.stream.plan.layout.collate(rows[first : first + size]), stamp=stamp)
+                yield replace(self.stream.plan.layout.collate(rows[part.start : part.stop]), stamp=stamp)
 
     def close(self) -> None:
         """Ends the workers."""
@@ -164,7 +177,7 @@ class ValidationLoader:
             yield plan.layout.collate([row for each in taken for row in each.rows])
 
     def _lane_steps(self, plan: StreamPlan) -> Iterator[LaneStep]:
-        for number in lanes_of(self.ranks, plan.lanes):
+        for number in share_of(plan.lanes, self.ranks.rank, self.ranks.size):
             lane = ValidationLane(plan, number)
             while True:
                 lane_step = _advance(lane, 1, stage=0)

@@ -20,7 +20,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import PassingFault, VoicegraftError
 
 T = TypeVar("T")
 PREFETCH = 2
@@ -52,7 +52,7 @@ class Worker(Generic[T]):
             self._process.join()
             code = self._process.exitcode or 0
             cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise VoicegraftError(
+            raise PassingFault(
                 f"A loader worker {cause}. If memory ran out, lower data.num_workers. "
                 "The same command continues the run."
             ) from error

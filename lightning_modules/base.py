@@ -24,6 +24,7 @@ from voicegraft.datamodules.state_cache import StateCache
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import ModelCard, Sampling, SpeechModel
 from voicegraft.internals.lightning_private import forget_logged, loops_at
+from voicegraft.kernels.attention import avoid_cudnn_attention
 from voicegraft.kernels.layer_wrapping import wrap_layers
 from voicegraft.lightning_modules.freezing import StageFreezer
 from voicegraft.lightning_modules.losses import Losses, LossTable, Scores
@@ -81,6 +82,7 @@ class SpeechModule(SaveableModule):
         self.compile_layers = compile_layers
         self.run_settings: Recipe = {}  # what a `Run` adds to the recipe in checkpoints
         self.weights_are_sound = True  # False within an update, and after one that was not finite
+        self.owes_validation = False  # True if the job is stopping before the validation of its latest step
         self._freezer = StageFreezer()
         self._resumed: Checkpoint | None = None
         self._tables: dict[str, LossTable] = {}  # no submodules, which a strategy would cast
@@ -122,11 +124,13 @@ class SpeechModule(SaveableModule):
 
     def setup(self, stage: str) -> None:
         data = self.data
+        avoid_cudnn_attention()
         self.configure_model()
         self.codec.require_same(data.codec, "the model", "The data")
         for model in self.frozen_models():
             model.to(self.trainer.strategy.root_device)
         self._resumed = None
+        self.owes_validation = False
         if stage != "fit":
             self.check_recipe(data, {})
             data.plan_stream(self.layout, {})
@@ -349,6 +353,8 @@ class SpeechModule(SaveableModule):
         if self.trainer.state.fn == "fit":
             ours["recipe"] = self.recipe(data, self._stages)
             ours["stage_steps"] = dict(zip(data.schedule.names, data.schedule.lengths, strict=True))
+        if self.owes_validation:
+            ours["owes_validation"] = True
         checkpoint[CHECKPOINT_KEY] = ours
         if checkpoint.get("optimizer_states"):
             checkpoint["optimizer_states"] = [self.strategy.optimizer_state()]
@@ -370,7 +376,7 @@ class SpeechModule(SaveableModule):
                 raise VoicegraftError(f"{name} holds only weights. Start a new run from them with `init_from`.")
             step = checkpoint["global_step"]
             require_continuable(ours["recipe"], self.recipe(self.data, self._stages), ours["stage_steps"], step)
-            checkpoint["loops"] = loops_at(step, trainer.accumulate_grad_batches)
+            checkpoint["loops"] = loops_at(step, trainer.accumulate_grad_batches, "owes_validation" in ours)
             self._resumed = dict(checkpoint)
             checkpoint["optimizer_states"] = []  # `on_fit_start` loads them, by name
         self.take_place_of(ModelCard.from_plain(ours["model"], name), name)

@@ -31,6 +31,7 @@ os.environ |= {
 
 def pytest_addoption(parser):
     parser.addoption("--all-cases", action="store_true", help="also run the cases that `usually` leaves out")
+    parser.addoption("--slurm", action="store_true", help="also run the tests that start SLURM's daemons")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -38,7 +39,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = []
     for item in items:
         marker = item.get_closest_marker("usually")
-        if marker and item.callspec.id not in marker.args and not config.getoption("--all-cases"):
+        is_unusual = marker and item.callspec.id not in marker.args and not config.getoption("--all-cases")
+        if is_unusual or (item.get_closest_marker("slurm") and not config.getoption("--slurm")):
             left_out.append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

@@ -185,7 +185,7 @@ def test_overlays_merge_and_interpolations_follow_the_command_line(tmp_path):
         ("--model.codec=tests.support.ToneCodec", "not interchangeable"),
         ("--trainer.accumulate_grad_batches=2", "data.rows_per_step"),
         ("--trainer.precision=16-mixed", "trainer.precision"),
-        ("--trainer.devices=3", "3 ranks do not divide"),
+        ("--trainer.devices=5", "5 ranks are more than the 4 rows"),
         ("--trainer.callbacks+=nowhere.Callback", "nowhere"),
         ("--trainer.callbacks+=tests.support.probes.Hoarder", "PosixPath"),
         ("--config=missing.yaml", "missing.yaml"),
@@ -212,19 +212,6 @@ def test_mistakes_in_other_commands_are_named(trained, tmp_path):
     assert "would overwrite" in refusal("speak", run, "--audio", tmp_path / "reply.wav", *out)
     assert "neither an export nor a run" in refusal("speak", tmp_path, "--text=hi", *out)
     assert "Give --data" in refusal("evaluate", run)
-
-
-@pytest.mark.parametrize(
-    ("state", "code", "requeued"), [("interrupted", 0, True), ("finished", 0, False), ("failed", 1, False)]
-)
-def test_the_sbatch_example_requeues_only_an_interrupted_run(tmp_path, state, code, requeued):
-    (tmp_path / "status.json").write_text(json.dumps({"state": state}, indent=1))
-    for name, body in (("srun", f"exit {code}"), ("scontrol", 'echo "$@"')):
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    job = subprocess.run(["bash", ROOT / "examples/slurm/train.sbatch", tmp_path], env=environment, capture_output=True)
-    assert (job.returncode, job.stdout) == (code, b"requeue 7\n" if requeued else b"")
 
 
 def test_a_wheel_built_from_the_sdist_installs_one_name_with_recipes_and_corpus(tmp_path):

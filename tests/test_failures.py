@@ -62,7 +62,7 @@ def test_fit_ends_its_own_workers_and_no_other_process(tmp_path, options):
 def test_a_killed_worker_saves_and_stops_all_ranks(run, options, layout):
     options = [*options, "--stages.mtp.steps=40", "--data.num_workers=1", "--data.val=null", "--trainer.max_steps=40"]
     outcome = run.attempt(*options, mishap=f"kill-worker 4 {layout.get('ranks', 1) - 1}", **layout)
-    assert set(outcome.codes) == {1} and "Traceback" not in outcome.log
+    assert set(outcome.codes) == {os.EX_TEMPFAIL} and "Traceback" not in outcome.log
     status = run.status()
     assert status["state"] == "failed" and "loader worker was ended by SIGKILL" in status["reason"]
     assert checkpoint_steps(run.folder)[0] == status["step"] == len(run.ids()) > 4

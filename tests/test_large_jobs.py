@@ -135,15 +135,22 @@ def config_only(folder, model_type, **sizes):
     return folder
 
 
-def test_plan_gives_the_papers_sizes_for_a_7b_backbone_from_its_config_alone(tmp_path):
-    folder = config_only(tmp_path, "phi4_multimodal", hidden_size=4096, intermediate_size=11008)
+def test_plan_gives_the_papers_sizes_on_the_public_backbone_from_its_config_alone(tmp_path):
+    folder = config_only(tmp_path, "phi4_multimodal")
     report = result("plan", "--config=prime-phi4", f"--model.backbone.name={folder}", "--ranks=8")
-    assert 6.5e9 < report["frozen_parameters"] < 9e9
+    assert 4e9 < report["frozen_parameters"] < 6e9
     assert report["trainable_by_part"]["post_decoder"] == pytest.approx(2e9, rel=0.05)
     assert report["trainable_by_part"]["mtp_head"] == pytest.approx(1e8, rel=0.1)
     memory = report["gigabytes_per_device_before_activations"]
     assert memory["fsdp"] < memory["zero2"] < memory["ddp"]
     assert report["sources"]["libriheavy"]["share_in_mtp"] < report["sources"]["libriheavy"]["share_in_next_token"]
+
+
+@pytest.mark.parametrize(("ranks", "micro_batches", "idle"), [(24, 3, 1 / 9), (56, 2, 5 / 21), (128, 1, 0)])
+def test_plan_shows_how_long_ranks_wait_for_the_busiest(ranks, micro_batches, idle):
+    rows = ["--data.rows_per_step=128", "--data.rows_per_batch=2"]
+    report = result("plan", "--config=tiny-prime", *rows, f"--ranks={ranks}")
+    assert (report["micro_batches_per_step"], report["idle_share"]) == (micro_batches, pytest.approx(idle, abs=1e-4))
 
 
 @pytest.mark.parametrize("recipes", [["drvoice-7b"], ["drvoice-small"], ["drvoice-7b", "srh-pretraining"]])
@@ -173,7 +180,7 @@ def test_expected_passes_are_those_of_a_real_run(tmp_path, small_data):
 def test_a_full_size_recipe_takes_one_folder_and_trains_on_ready_tokens_with_no_decoder(tmp_path):
     (tmp_path / "t.csv").write_text("prompt,reply,reply_tokens\nHi,Hello,6560 1 2 3\n")
     result("prepare", tmp_path / "t.csv", "--out", tmp_path / "d", "--codec=cosyvoice2")
-    options = ["--model.post_decoder.head_width=16"]
+    options = ["--model.post_decoder.width=32", "--model.post_decoder.head_width=16"]
     options += [
         f"--data.train={tmp_path / 'd'}",
         "--data.val=null",

@@ -98,6 +98,15 @@ def test_strategies_compute_the_same_thing(tmp_path, unbroken, layout):
         assert run.series("val")[step] == pytest.approx(reference.series("val")[step], rel=1e-4)
 
 
+@pytest.mark.parametrize("ranks", [3, 4])
+@pytest.mark.parametrize("strategy", ["ddp", "zero2", "fsdp"])
+@pytest.mark.usually("tiny-prime-ddp-3", "tiny-prime-zero2-3", "tiny-drvoice-fsdp-3")
+def test_any_number_of_ranks_trains_on_the_same_rows(tmp_path, unbroken, strategy, ranks):
+    reference = unbroken("one")
+    assert gradient_difference(reference, tmp_path, strategy=strategy, ranks=ranks) < 1e-5
+    assert Run(tmp_path / "run", []).ids() == {12: reference.ids()[12]}
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.usually("tiny-prime-one", "tiny-prime-fsdp", "tiny-drvoice-ddp", "tiny-drvoice-zero2")
 def test_bf16_follows_fp32_and_keeps_fp32_weights(unbroken, layout):

@@ -1,4 +1,4 @@
-"""Signals, locks, hangs, bad steps and changed settings."""
+"""Time limits, locks, hangs, bad steps and changed settings."""
 
 import os
 import re
@@ -26,21 +26,6 @@ def begun(tmp_path_factory, small_data):
     run = Run(tmp_path_factory.mktemp("begun") / "run", ["tiny-prime", small_data["tiny-prime"]])
     run.fit("--trainer.max_steps=12")
     return run
-
-
-@pytest.mark.parametrize(
-    ("mishap", "strategy"), [("SIGTERM 4 1", "ddp"), ("SIGUSR1 4 0", "zero2"), ("signal-group 4 1", "fsdp")]
-)
-def test_a_signal_to_one_rank_saves_and_stops_all(run, mishap, strategy):
-    run.fit("--data.num_workers=1", strategy=strategy, ranks=2, mishap=mishap)
-    assert (run.status()["state"], checkpoint_steps(run.folder)) == ("interrupted", [5])
-    assert not run.series("val"), "stopping must not validate, or a resume would change the best checkpoint"
-
-
-def test_a_signal_on_a_validation_step_keeps_that_validation(run, begun):
-    run.fit(mishap="SIGTERM 9 0")
-    assert run.series("val") == begun.series("val")
-    assert (run.folder / "checkpoints" / "best.ckpt").resolve() == checkpoint_path(run.folder, 10)
 
 
 def test_a_rank_with_no_validation_sample_neither_hangs_nor_changes_the_metrics(run, tmp_path):
@@ -79,7 +64,8 @@ def test_a_live_run_folder_is_refused_and_a_dead_jobs_is_not(run):
 
 def test_a_hung_rank_ends_the_job_with_a_message(run):
     outcome = run.attempt("--hang_minutes=0.1", mishap="hang 2 1", **TWO_RANKS)
-    assert all(outcome.codes) and "no progress for 6 s after step 2" in outcome.log
+    assert all(outcome.codes) and os.EX_TEMPFAIL in outcome.codes
+    assert "no progress for 6 s after step 2" in outcome.log
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero2"])

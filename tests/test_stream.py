@@ -14,6 +14,7 @@ from voicegraft.corpus.dialogue import Dialogue
 from voicegraft.corpus.shard_reader import ShardReader
 from voicegraft.corpus.shard_writer import write_shards
 from voicegraft.datamodules import Source
+from voicegraft.datamodules.batch import StepContents
 from voicegraft.datamodules.lanes import ValidationLane
 from voicegraft.datamodules.packing import row_size
 from voicegraft.errors import VoicegraftError
@@ -38,7 +39,7 @@ def test_any_number_of_resumes_on_any_ranks_gives_the_same_rows(tmp_path, seed):
     unbroken = [outline(step) for step in lane_steps(data, range(16))]
     cursors, resumed = None, []
     for stop in sorted({7, 16, *rng.sample(range(1, 16), 4)}):
-        for step in lane_steps(data, range(len(resumed), stop), rng.choice([1, 2, 4]), cursors=cursors):
+        for step in lane_steps(data, range(len(resumed), stop), rng.randint(1, 8), cursors=cursors):
             resumed.append(outline(step))
         cursors = {lane.lane: json.loads(json.dumps(lane.cursor)) for lane in step}
     assert resumed == unbroken
@@ -57,10 +58,14 @@ def test_each_pass_covers_each_sample_once(tmp_path, seed):
             assert {key[2] for key in seen if key[:2] == (name, number)} == {each.id for each in shards}
 
 
-def test_sixty_four_ranks_give_the_stream_of_one(tmp_path):
-    data = random_data(tmp_path, 5, rows_per_step=64, lanes=None)
-    one, many = ([outline(step) for step in lane_steps(data, range(10), ranks)] for ranks in (1, 64))
-    assert len(one[0]) == 64 and one == many
+@pytest.mark.parametrize("ranks", [24, 56, 64, 128])
+def test_many_ranks_give_the_rows_counts_and_cursors_of_one(tmp_path, ranks):
+    data = random_data(tmp_path, 5, rows_per_step=128, lanes=None)
+    for one, many in zip(*(lane_steps(data, range(5, 9), count) for count in (1, ranks)), strict=True):
+        assert len(outline(one)) == 128 and outline(many) == outline(one)
+        assert {lane.lane: lane.cursor for lane in many} == {lane.lane: lane.cursor for lane in one}
+        totals = [sum((lane.contents for lane in step), StepContents()) for step in (one, many)]
+        assert totals[0] == totals[1]
 
 
 def test_workers_change_nothing(tmp_path):

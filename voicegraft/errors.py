@@ -1,10 +1,17 @@
 """Errors that the command line shows as one short message."""
 
 import math
+import os
+
+PASSING_FAULT_STATUS = os.EX_TEMPFAIL  # 75: the exit status that tells a scheduler to try again
 
 
 class VoicegraftError(Exception):
     """Something the user can fix. The message names the file or option, and the fix."""
+
+
+class PassingFault(VoicegraftError):
+    """A failure that the same command may not meet again, such as a store that is down or a rank that has died."""
 
 
 class UnusableSample(VoicegraftError):
@@ -18,6 +25,16 @@ class ContextFull(UnusableSample):
             if opens
             else f"the conversation has outgrown the model's {positions} positions; start a new one"
         )
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Returns whether a failure comes from a `PassingFault`."""
+    return error is not None and (isinstance(error, PassingFault) or may_pass(error.__cause__))
+
+
+def portable(error: VoicegraftError) -> VoicegraftError:
+    """Returns a copy of a failure that can be sent to another process."""
+    return PassingFault(str(error)) if may_pass(error) else VoicegraftError(str(error))
 
 
 def require_format(found: object, newest: int, what: str) -> None:

@@ -61,5 +61,5 @@ on_all_ranks fit --config "$here/recipe.yaml" --run_dir "$run/training" \
 if [ ! -f "$run/voice/voicegraft.json" ]; then
   "$python" -m voicegraft export "$run/training" --out "$run/voice" --dtype bfloat16 --public
 fi
-"$python" -m voicegraft evaluate "$run/voice" --data "$run/data/test" --out "$run/evaluation.json"
+on_all_ranks evaluate "$run/voice" --data "$run/data/test" --out "$run/evaluation.json"
 "$python" "$here/new_words.py" "$run/data/train" "$run/evaluation.json"

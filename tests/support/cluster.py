@@ -37,6 +37,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def catches(pid, number):
+    """Whether a process has a handler for a signal."""
+    fields = dict(line.partition(":")[::2] for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(fields["SigCgt"], 16) >> (number - 1) & 1
+
+
 def _rank(arguments, environment, log):
     os.setsid()
     os.environ |= environment
@@ -136,6 +142,9 @@ class Run:
 
     def series(self, key):
         return {record["step"]: record[key] for record in self._records() if key in record}
+
+    def saves(self):
+        return [record["step"] for record in self._records() if "saved" in record]
 
     def checkpoint(self):
         return newest_checkpoint(self.folder)[1]

@@ -38,6 +38,10 @@ class Recorder(Callback):
     def on_validation_end(self, trainer, pl_module):
         self._note(trainer, val={k: float(v) for k, v in trainer.callback_metrics.items() if k.startswith("val")})
 
+    def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+        if trainer.is_global_zero:
+            self._note(trainer, saved=True)
+
 
 def _whole_gradient(parameter):
     if hasattr(parameter, "_hp_mapping"):
@@ -71,7 +75,17 @@ class Mishap(Callback):
         if self._due(trainer, "hang"):
             time.sleep(120)
 
+    def on_validation_batch_end(self, trainer, *arguments):
+        if self._due(trainer, "signal-validating"):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    def on_validation_epoch_end(self, trainer, pl_module):
+        if self._due(trainer, "signal-sampling"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
     def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+        if self._due(trainer, "signal-saving"):
+            os.kill(os.getpid(), signal.SIGTERM)
         if self._due(trainer, "kill-saving"):
             save = torch.save
 
@@ -81,6 +95,16 @@ class Mishap(Callback):
                 os.kill(os.getpid(), signal.SIGKILL)
 
             torch.save = die_halfway
+
+
+class SlowAtFirst(Callback):
+    """Makes each step of a SLURM job last so many seconds, until the job has been requeued."""
+
+    def __init__(self, seconds: float):
+        self.seconds = seconds
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        time.sleep(0 if os.environ.get("SLURM_RESTART_COUNT") else self.seconds)
 
 
 class Poison(Callback):
@@ -115,6 +139,24 @@ class WorkingCopy(Callback):
     def on_train_end(self, trainer, pl_module):
         if trainer.is_global_zero:
             torch.save(self.seen, Path(trainer.default_root_dir, "working_copy.pt"))
+
+
+class Traffic(Callback):
+    """Saves how the strategy reduces gradients: the steps of FSDP2's calls, or ZeRO-2's precisions and timeout."""
+
+    def on_train_start(self, trainer, pl_module):
+        self.seen = {"cudnn_attention": torch.backends.cuda.cudnn_sdp_enabled()}
+        if zero := getattr(trainer.model, "optimizer", None):
+            timeout = zero.dp_process_group._get_backend(torch.device("cpu")).options._timeout
+            dtypes = [zero.gradient_accumulation_dtype, zero.communication_data_type]
+            self.seen |= {"dtypes": list(map(str, dtypes)), "timeout_minutes": timeout.total_seconds() / 60}
+        else:
+            steps = self.seen["reductions"] = []
+            pl_module.shard_units()[0].set_all_reduce_hook(lambda _: steps.append(trainer.global_step))
+
+    def on_train_end(self, trainer, pl_module):
+        if trainer.is_global_zero:
+            Path(trainer.default_root_dir, "traffic.json").write_text(json.dumps(self.seen))
 
 
 class NanGradient(Callback):

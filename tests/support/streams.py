@@ -4,9 +4,8 @@ from lightning import seed_everything
 
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.datamodules.batch import RowLayout
-from voicegraft.datamodules.loaders import RankStream, lanes_of
+from voicegraft.datamodules.loaders import RankStream, share_of
 from voicegraft.datamodules.packing import Encoding, Size
-from voicegraft.training.ranks import Ranks
 from voicegraft.training.schedule import Stage
 
 
@@ -34,9 +33,9 @@ def planned(train, stages=None, seed=0, **options):
 def lane_steps(data, steps, ranks=1, workers=0, cursors=None):
     """For each step, all its lanes, gathered from streams that run apart as ranks would."""
     per_lane = data.rows_per_step // data.lanes
-    shares = [lanes_of(Ranks(rank, ranks), data.lanes) for rank in range(ranks)]
     shared = {"plan": data.mix.plan, "schedule": data.schedule, "rows_per_lane": per_lane, "step_range": steps}
-    streams = [RankStream(lanes=lanes, cursors=cursors or {}, **shared) for lanes in shares]
+    shares = [share_of(data.rows_per_step, rank, ranks) for rank in range(ranks)]
+    streams = [RankStream(rows=rows, cursors=cursors or {}, **shared) for rows in shares]
     for parts in zip(*(stream.steps(workers) for stream in streams), strict=True):
         yield [lane for part in parts for lane in part]
 

@@ -10,6 +10,7 @@ from voicegraft.backbones.base import Backbone, TextStream
 from voicegraft.backbones.passage import Modality, Passage
 from voicegraft.corpus.dialogue import Turn
 from voicegraft.errors import UnusableSample
+from voicegraft.kernels.attention import avoid_cudnn_attention
 
 POSITIONS_A_PASS = 2048  # prompts are read in passes of about this size, which bounds the activations
 
@@ -30,6 +31,7 @@ class ReplyWriter:
 
     def __init__(self, backbone: Backbone, *, system: str | None, max_tokens: int) -> None:
         """`system` is for dialogues that have none. A reply must end within `max_tokens`."""
+        avoid_cudnn_attention()
         self._backbone = backbone
         self._system = system
         self._max_tokens = max_tokens

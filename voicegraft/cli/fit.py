@@ -3,9 +3,11 @@
 import argparse
 from typing import Any
 
+from torch.distributed import DistError
+
 from voicegraft.cli.recipe_parser import parse_job
 from voicegraft.console import say
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import PassingFault, VoicegraftError
 from voicegraft.run.assembly import one_line
 from voicegraft.training.trainer_settings import is_trial
 
@@ -27,7 +29,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     except Exception as error:
         if not (path := folder.keep_traceback(error, trainer.global_rank)):
             raise
-        raise VoicegraftError(f"{one_line(error)} (The traceback is in {path}.)") from error
+        failure = PassingFault if isinstance(error, DistError) else VoicegraftError
+        raise failure(f"{one_line(error)} (The traceback is in {path}.)") from error
     if not trainer.is_global_zero:
         return {}
     if is_trial(trainer):
@@ -35,6 +38,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         return {}
     if outcome.state == "finished":
         say(f"Finished all {outcome.step} steps.")
+    elif not outcome.step:
+        say(f"Stopped before the first step, for {outcome.reason}.")
     else:
         say(f"Saved and stopped at step {outcome.step} of {outcome.total_steps}, for {outcome.reason}.")
     reply = folder.samples / "reply.wav"

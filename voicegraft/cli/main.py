@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from voicegraft import signals
 from voicegraft.console import say
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import PASSING_FAULT_STATUS, VoicegraftError, may_pass
 
 # Each is a module of this package, imported only when it runs: the libraries take seconds to load.
 COMMANDS = {
@@ -52,10 +53,12 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
     if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run(name, parsers[name], arguments[1:], default_recipe)
+        # A scheduler's signal may come while the libraries are still loading.
+        with signals.noted() if name == "fit" else contextlib.nullcontext():
+            _run(name, parsers[name], arguments[1:], default_recipe)
     except VoicegraftError as error:
         say(f"voicegraft {name}: {error}")
-        sys.exit(1)
+        sys.exit(PASSING_FAULT_STATUS if name == "fit" and may_pass(error) else 1)
     except OSError as error:
         if error.strerror is None:  # no failure of the system's, but some library's own use of the class
             raise

@@ -19,7 +19,7 @@ from voicegraft.corpus.shard_format import (
     decode_sample,
     index_name,
 )
-from voicegraft.corpus.storage import Folder, StorageError, StoredFile
+from voicegraft.corpus.storage import QUICK_RETRIES, Folder, StorageError, StorageOutage, StoredFile
 from voicegraft.corpus.trust import require_trusted, tar_address
 from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs import CodecIdentity
@@ -34,7 +34,7 @@ class Shard:
 
     folder: Folder
     summary: ShardSummary
-    retries: int
+    retries: int | None
     indexed_in: IndexedCatalogue | None = field(default=None, compare=False, repr=False)  # if the tar is not ours
 
     @property
@@ -87,6 +87,8 @@ class ShardReader:
         """Notices a tar that has grown or shrunk. Any other change shows in its samples' checksums."""
         try:
             end = self._tar.read(summary.size - summary.padding, extra=1)
+        except StorageOutage:
+            raise
         except StorageError as error:
             raise StorageError(f"{error} Has it moved or changed since it was indexed? {INDEX_AGAIN}") from error
         if end != bytes(summary.padding):
@@ -126,7 +128,7 @@ class ShardSet:
     shards: tuple[Shard, ...]
 
     @classmethod
-    def open(cls, locations: str | Sequence[str], retries: int = 3) -> "ShardSet":
+    def open(cls, locations: str | Sequence[str], retries: int | None = QUICK_RETRIES) -> "ShardSet":
         """Takes folders, shard names, brace patterns, URLs and `pipe:` commands. Reads only their catalogues."""
         patterns = [locations] if isinstance(locations, str) else list(locations)
         described = ", ".join(patterns)
@@ -170,7 +172,7 @@ class ShardSet:
                 yield sample.decode()
 
 
-def _read_catalogue(folder: Folder, retries: int) -> Catalogue:
+def _read_catalogue(folder: Folder, retries: int | None) -> Catalogue:
     address = folder.address(CATALOGUE_NAME)
     try:
         catalogue = parse_catalogue(StoredFile(address, retries=retries).read(), address)

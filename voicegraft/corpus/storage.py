@@ -6,13 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import IO, TypeVar
 
 import fsspec
 
+from voicegraft import signals
+from voicegraft.console import say
 from voicegraft.corpus.shard_format import SHARD_NAME
-from voicegraft.errors import VoicegraftError
+from voicegraft.errors import PassingFault, VoicegraftError
 
 T = TypeVar("T")
 PIPE = "pipe:"
@@ -21,10 +24,19 @@ HTTP_SILENCE_SECONDS = 300
 VERSION_FIELDS = ("mtime", "created", "ETag", "etag", "Last-Modified", "LastModified", "generation")
 PACKAGED = "packaged:"
 PACKAGED_ROOT = Path(__file__).parent.parent / "demo_corpus"
+QUICK_RETRIES = 3
+OUTAGE_RETRIES = 22  # their pauses add up to 5 minutes
+LONGEST_PAUSE_SECONDS = 17
+BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, ValueError, EOFError)
 
 
 class StorageError(VoicegraftError):
     """A file that stayed unreadable or short through every retry."""
+
+
+class StorageOutage(StorageError, PassingFault):
+    """A store that stayed down through every retry."""
 
 
 @dataclass(frozen=True)
@@ -61,10 +73,14 @@ def locate(address: str) -> tuple[fsspec.AbstractFileSystem, str]:
     return fsspec.url_to_fs(address)
 
 
-def with_retries(action: Callable[[], T], address: str, retries: int) -> T:
-    """Repeats a read of `address` that failed for any reason but one of our own errors."""
-    for attempt in range(retries + 1):
-        time.sleep(min(0.25 * (2**attempt - 1), 30))
+def with_retries(action: Callable[[], T], address: str, retries: int | None) -> T:
+    """Repeats a read of `address` that failed for any reason but one of our own errors.
+
+    If `retries` is None, their number depends on whether the cause looks like an outage.
+    """
+    tries = 0
+    while True:
+        tries += 1
         try:
             return action()
         except VoicegraftError:
@@ -73,7 +89,21 @@ def with_retries(action: Callable[[], T], address: str, retries: int) -> T:
             raise VoicegraftError(f"{address}: {error}") from error
         except Exception as error:  # each fsspec back end has exceptions of its own
             problem = "it does not exist" if isinstance(error, FileNotFoundError) else str(error) or repr(error)
-    raise StorageError(f"Cannot read {address} after {retries + 1} tries: {problem}.")
+            is_outage = _is_outage(error)
+        usual = OUTAGE_RETRIES if is_outage else QUICK_RETRIES
+        is_stopping = tries > QUICK_RETRIES and signals.received()
+        if is_stopping or tries > (usual if retries is None else retries):
+            failure = StorageOutage if is_outage else StorageError
+            raise failure(f"Cannot read {address} after {tries} tries: {problem}.")
+        if tries == QUICK_RETRIES + 1:
+            say(f"Waiting for {address}: {problem}.")
+        time.sleep(min(0.25 * (2**tries - 1), LONGEST_PAUSE_SECONDS))
+
+
+def _is_outage(error: Exception) -> bool:
+    if isinstance(status := getattr(error, "status", None), int):  # an HTTP server's answer
+        return status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in BUSY_STATUSES
+    return not isinstance(error, LASTING_ERRORS)
 
 
 def version_of(address: str) -> str | None:
@@ -130,7 +160,7 @@ def _exit_error(status: int, errors: bytes) -> OSError:
 class StoredFile:
     """Reads ranges of one file. A source that cannot seek is copied once to a nameless temporary file."""
 
-    def __init__(self, address: str, size: int | None = None, retries: int = 3) -> None:
+    def __init__(self, address: str, size: int | None = None, retries: int | None = QUICK_RETRIES) -> None:
         self.address = address
         self.size = size
         self.retries = retries
@@ -157,7 +187,7 @@ class StoredFile:
             copy.seek(start)
             data = copy.read(-1 if stop is None else stop - start)
         if end is not None and len(data) < end - start:
-            raise OSError(f"it is short, ending before byte {end}")
+            raise EOFError(f"it is short, ending before byte {end}")
         self._copy = copy
         return data
 
@@ -168,5 +198,5 @@ class StoredFile:
         if finished.returncode:
             raise _exit_error(finished.returncode, finished.stderr)
         if self.size is not None and (received := copy.seek(0, 2)) < self.size:
-            raise OSError(f"it is short, {received} bytes of {self.size}")
+            raise EOFError(f"it is short, {received} bytes of {self.size}")
         return copy

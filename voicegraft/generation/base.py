@@ -18,6 +18,7 @@ from voicegraft.generation.chunking import Chunker
 from voicegraft.generation.draft import Draft, SpeechDraft
 from voicegraft.generation.reply import Abilities, AudioChunk, Reply, ReplyOptions, TextChunk
 from voicegraft.generation.scheduler import Decoding, run_together
+from voicegraft.kernels.attention import avoid_cudnn_attention
 from voicegraft.kernels.prepacked import is_quicker, prepack
 from voicegraft.kernels.stepper import Capture
 from voicegraft.models.speech_output import SpeechOutput, speaker_number
@@ -168,6 +169,7 @@ class SpeechModel(ABC):
 
     def place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Readies the trained network for decoding, and for nothing else."""
+        avoid_cudnn_attention()
         for model in self.frozen_models():
             model.to(device)
         for parameter in self.network.parameters():  # not the buffers: rotary frequencies stay in fp32

@@ -6,7 +6,7 @@ from typing import Any
 from lightning import Trainer
 
 
-def loops_at(step: int, accumulation: int) -> dict[str, Any]:
+def loops_at(step: int, accumulation: int, validates_first: bool) -> dict[str, Any]:
     """Returns a checkpoint's `loops` for a run that is `step` whole optimizer steps into its only epoch.
 
     Lightning counts micro-batches, whose number changes with the ranks, so the saved counts are never used.
@@ -17,11 +17,16 @@ def loops_at(step: int, accumulation: int) -> dict[str, Any]:
 
     batches = progress(step * accumulation, "started", "processed")
     optimizer = {"step": progress(step), "zero_grad": progress(step, "started")}
+    # Lightning goes back to a validation in which a batch was started and never processed.
+    begun = dict.fromkeys(("ready", "started"), int(validates_first))
+    validation = progress(0, "started", "processed")
+    validation["total"] |= begun
     return {
         "fit_loop": {
             "epoch_progress": progress(0, "started", "processed"),
             "epoch_loop.state_dict": {"_batches_that_stepped": step},
             "epoch_loop.batch_progress": batches | {"is_last_batch": False},
+            "epoch_loop.val_loop.batch_progress": validation | {"is_last_batch": False},
             "epoch_loop.automatic_optimization.optim_progress": {"optimizer": optimizer},
         }
     }

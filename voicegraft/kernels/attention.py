@@ -22,6 +22,11 @@ MOST_VARLEN_HEAD_WIDTH = 256
 FEWEST_SYMBOLIC_POSITIONS = 2  # torch compiles a layer anew for a length below it
 
 
+def avoid_cudnn_attention() -> None:
+    """On Hopper, torch prefers cuDNN, which takes up to half a second to plan each new length. Ours keep changing."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def on_device(values: Sequence[int], device: torch.device) -> Tensor:
     """Copies whole numbers to a device without waiting for its queue."""
     return torch.tensor(values, dtype=torch.long).to(device, non_blocking=True)

@@ -17,6 +17,7 @@ from lightning.pytorch.plugins import CheckpointIO
 
 from voicegraft.callbacks import Checkpoints, FiniteGuard, Monitor, ProgressLines, SpokenSamples, StopControl, Watchdog
 from voicegraft.callbacks.spoken_samples import ERROR_RATES
+from voicegraft.callbacks.stop_control import ValidationCut
 from voicegraft.component import to_plain
 from voicegraft.configs import as_list
 from voicegraft.console import say
@@ -169,7 +170,8 @@ class Run:
         if self.init_from and not path:
             module.init_from(self.init_from)
         self._status.recipe = self.recipe if "model" in self.recipe else recipe
-        trainer.fit(module, datamodule=data, ckpt_path=path)
+        with suppress(ValidationCut):
+            trainer.fit(module, datamodule=data, ckpt_path=path)
         return self._outcome(trainer, trainer.global_step, data.schedule.total_steps)
 
     def _review(

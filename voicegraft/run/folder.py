@@ -1,12 +1,8 @@
 """The folder that holds everything of one run. In it, we replace only what we can tell that we wrote."""
 
-import fcntl
 import hashlib
 import json
-import os
 import platform
-import re
-import socket
 import traceback
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -18,6 +14,7 @@ import yaml
 from voicegraft.errors import VoicegraftError
 from voicegraft.files import WriteError, atomic_write, remove_partials, write_json
 from voicegraft.generation.saved_model import CARD_NAME
+from voicegraft.run.lock import RunLock
 from voicegraft.training.checkpoint_files import CHECKPOINT_FOLDER, checkpoint_steps
 
 State = Literal["running", "finished", "stopped", "interrupted", "failed"]
@@ -25,7 +22,6 @@ PACKAGES = ("voicegraft", "torch", "torchaudio", "lightning", "transformers", "w
 OWN_KEYS = {"status.json": {"state", "step", "reason"}, "versions.json": {"python", "voicegraft"}}
 RECIPE_NAMES = ("recipe.yaml", "recipe.resolved.yaml")  # the second is for when the first is the user's own
 RECIPE_HEADING = "# The latest job's recipe, written by voicegraft. Once edited, it is yours. Checksum: "
-LOCK_TEXT = re.compile(rb"(process \d+ on \S*)?")
 
 
 class RunFolder:
@@ -35,25 +31,12 @@ class RunFolder:
         self.path = path
         self.tensorboard = path / "tensorboard"
         self.samples = path / "samples"
-        self._lock: int | None = None
+        self._lock = RunLock(path)
 
     def acquire(self) -> None:
-        """Takes a POSIX lock: the system drops it when its process dies, and loader workers do not inherit it."""
         self._require_nothing_in_the_way()
         self.path.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            holder = os.read(lock, 200)
-            if not LOCK_TEXT.fullmatch(holder):
-                _refuse(self.path / "lock")
-            _take_lock(lock, self.path, holder.decode(errors="replace"))
-        except BaseException:
-            os.close(lock)
-            raise
-        self._lock = lock
-        with suppress(OSError):  # on a full disk the lock still holds, and only lacks its holder's name
-            os.ftruncate(lock, 0)
-            os.pwrite(lock, f"process {os.getpid()} on {socket.gethostname()}".encode(), 0)
+        self._lock.acquire()
         remove_partials(self.path / CHECKPOINT_FOLDER, "step-*.ckpt")
 
     def _require_nothing_in_the_way(self) -> None:
@@ -65,12 +48,10 @@ class RunFolder:
         self._recipe_path()
 
     def release(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.release()
 
     def record_job(self, recipe: dict[str, Any]) -> None:
-        if self._lock is None:
+        if not self._lock.is_held:
             return
         text = yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True).encode()
         with atomic_write(self._recipe_path()) as partial:
@@ -91,7 +72,7 @@ class RunFolder:
 
     def set_state(self, state: State, step: int, reason: str = "") -> None:
         """Writes `status.json`. A scheduler should requeue on `interrupted`."""
-        if self._lock is None:
+        if not self._lock.is_held:
             return
         path = self.path / "status.json"
         status = {"state": state, "step": step, "reason": reason}
@@ -109,17 +90,6 @@ class RunFolder:
             traceback.print_exception(error, file=file)
             return path
         return None
-
-
-def _take_lock(lock: int, folder: Path, holder: str) -> None:
-    try:
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError) as error:
-        raise VoicegraftError(
-            f"{folder} is in use by {holder or 'another job'}. Wait for it, or give another --run_dir."
-        ) from error
-    except OSError as error:
-        raise VoicegraftError(f"Cannot lock {folder}: {error.strerror}. Use a file system with locks.") from error
 
 
 def _refuse(path: Path) -> NoReturn:

@@ -38,6 +38,7 @@ def build_without_weights(module: SpeechModule, data_codec: CodecIdentity | None
 def plan(
     module: SpeechModule, data: DialogueDataModule, stages: Mapping[str, Stage], ranks: int, uses_bf16: bool
 ) -> dict[str, Any]:
+    accumulation = data.accumulation(ranks)
     sources = {name: _opened(source.shards) for name, source in data.train.items()}
     build_without_weights(module, next((shards.codec for shards in sources.values() if shards), None))
     module.plan_training(data, stages)
@@ -52,7 +53,11 @@ def plan(
         "trainable_parameters": by_part.total(),
         "trainable_by_part": dict(+by_part),
         "ranks": ranks,
-        "gigabytes_per_device_before_activations": _memory(by_part.total(), held, outside_bytes, ranks, uses_bf16),
+        "micro_batches_per_step": accumulation,
+        "idle_share": round(1 - data.rows_per_step / (ranks * data.most_rows(ranks)), 4),
+        "gigabytes_per_device_before_activations": _memory(
+            by_part.total(), held, outside_bytes, ranks, uses_bf16, accumulates=accumulation > 1
+        ),
         **_data_mix(data, stages, sources),
     }
 
@@ -64,13 +69,15 @@ def _opened(location: str | list[str]) -> ShardSet | None:
         return None
 
 
-def _memory(trained: int, held: int, outside_bytes: int, ranks: int, uses_bf16: bool) -> dict[str, float]:
+def _memory(
+    trained: int, held: int, outside_bytes: int, ranks: int, uses_bf16: bool, accumulates: bool
+) -> dict[str, float]:
     """Counts weights, gradients and Adam's two moments: 16 bytes for each trained parameter, before sharding."""
     working = 2 if uses_bf16 else 4  # ZeRO-2's whole copy; it shards an fp32 master beside the rest
     sizes = {
         "ddp": 20 * trained + 4 * held if ranks > 1 else 16 * trained + 4 * held,  # with DDP's gradient buckets
-        "zero2": working * (trained + held) + (working + 16) * trained / ranks,
-        "fsdp": (16 * trained + 4 * held) / ranks,
+        "zero2": working * (trained + held) + 20 * trained / ranks,
+        "fsdp": (16 * trained + 4 * held) / ranks + (4 * trained if accumulates and ranks > 1 else 0),
     }
     return {name: round((size + outside_bytes) / 1e9, 2) for name, size in sizes.items()}
 

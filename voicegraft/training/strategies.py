@@ -1,5 +1,7 @@
 """FSDP2, and what it shares with ZeRO-2: both write the same checkpoints as Lightning's stock strategies."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,6 +43,16 @@ class FSDP2(ShardingStrategy, DDPStrategy):
 
     def configure_ddp(self) -> None:
         """Does nothing, since `fully_shard` reduces the gradients."""
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Leaves the reduction to a step's last micro-batch. Until then each rank holds whole gradients."""
+        module: Any = self.lightning_module
+        module.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            module.set_requires_gradient_sync(True)
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)

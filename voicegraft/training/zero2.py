@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from lightning import Trainer
 from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.internals.deepspeed_private import link_optimizer_state
+from voicegraft.internals.deepspeed_private import link_optimizer_state, reduce_over
 from voicegraft.training.strategies import ShardingStrategy
 from voicegraft.training.weight_access import ParameterState, WeightAccess
 
@@ -130,6 +131,10 @@ class Zero2(ShardingStrategy, DeepSpeedStrategy):
         settings = (self.config or {}).get("zero_optimization", {})
         if settings.get("stage") != 2 or settings.get("offload_optimizer") or settings.get("offload_param"):
             raise VoicegraftError("trainer.strategy Zero2 takes no other stage than 2, and no offloading.")
+        # As under the other strategies. DeepSpeed would add up micro-batches and ranks in bf16.
+        assert self.config
+        self.config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        self.config.setdefault("communication_data_type", "fp32")
 
     # Lightning's own versions of the next three refuse the CPU, which DeepSpeed itself supports.
     def setup_environment(self) -> None:
@@ -153,6 +158,7 @@ class Zero2(ShardingStrategy, DeepSpeedStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         module: Any = self.lightning_module
+        reduce_over(dist.new_group(timeout=self._timeout))
         self._size_buckets(sum(weight.numel() for weight in module.parameters()))
         # DeepSpeed casts the whole module to bf16, rotary frequencies too, and only then copies its fp32 masters.
         weights = {name: weight.data for name, weight in module.named_parameters() if weight.requires_grad}
