@@ -70,6 +70,7 @@ class SpokenSamples(Callback):
         if problem := self._codec.decoder_problem:
             say(f"Samples will be text only{', with no speech WER' if self.judged else ''}: {problem}.")
             return
+        self._codec.to(trainer.strategy.root_device)
         self._codec.decode_frames(torch.zeros(TRIAL_FRAMES, module.codec.codebooks, dtype=torch.long))
         if self.judged and module.data.val:
             dtype = inference_dtype(trainer.strategy.root_device)
@@ -124,7 +125,9 @@ class SpokenSamples(Callback):
         judge = self._judge
         try:
             judge.model.to(device)
-            transcripts = judge.transcribe([self._codec.decode(reply.speech_tokens) for reply in replies])
+            transcripts = judge.transcribe(
+                [self._codec.in_voice(reply.speaker).decode(reply.speech_tokens) for reply in replies]
+            )
         finally:
             judge.model.cpu()  # between validations its memory is for training
         heard = [judge.normalise(transcript) for transcript in transcripts]
@@ -145,7 +148,7 @@ class SpokenSamples(Callback):
         sounds: dict[str, Audio] = {"prompt": user.clip.audio} if user.clip else {}
         for name, tokens in (("reply", reply.speech_tokens), ("reference", reference.tokens)):
             if tokens is not None and not self._codec.decoder_problem:
-                sounds[name] = self._codec.decode(tokens)
+                sounds[name] = self._codec.in_voice(reply.speaker).decode(tokens)
         text = (
             f"{TEXT_OPENING}{dialogue.id}\nprompt:    {user.as_text or '(speech)'}\nreply:     {reply.text}\n"
             f"reference: {reference.content}\nstopped:   {reply.stop_reason}\n"

@@ -129,6 +129,7 @@ class Evaluation:
             scorer = Scorer(
                 self.model,
                 self.judge,
+                speaker=self.model.conversation(self.options).speaker,
                 match=self.settings["match"],
                 listed_match=self.settings["match_of_listed_answers"],
                 audio_folder=outputs.audio,

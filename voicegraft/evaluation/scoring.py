@@ -81,10 +81,18 @@ class Scorer:
     """Has the judge listen to replies, counts their errors, and saves their audio for the report."""
 
     def __init__(
-        self, model: SpeechModel, judge: Judge, *, match: Match, listed_match: Match, audio_folder: Path
+        self,
+        model: SpeechModel,
+        judge: Judge,
+        *,
+        speaker: str | None,
+        match: Match,
+        listed_match: Match,
+        audio_folder: Path,
     ) -> None:
         """`listed_match` is for turns that list their answers, and `match` for the others."""
         self._model = model
+        self._speaker = speaker
         self._judge = judge
         self._match = match
         self._listed_match = listed_match
@@ -99,7 +107,11 @@ class Scorer:
         ]
 
     def _listen(self, sounds: list[Tokens]) -> list[Heard]:
-        audios = [self._model.codec.decode(torch.tensor(tokens, dtype=torch.long)) for tokens in sounds]
+        # The codec is loaded only if there is speech.
+        audios = [
+            self._model.codec.in_voice(self._speaker).decode(torch.tensor(tokens, dtype=torch.long))
+            for tokens in sounds
+        ]
         return list(map(Heard, audios, self._judge.transcribe(audios)))
 
     def _result(self, answered: Answered, heard: dict[str, Heard]) -> TurnResult:

@@ -92,7 +92,7 @@ class Conversation(ABC):
     def stream(self, prompt: Prompt) -> Iterator[TextChunk | AudioChunk | Reply]:
         """Yields chunks as they are made, and then the whole reply. Stop early to interrupt it."""
         draft, decoding = self.begin(prompt)
-        chunker = Chunker(draft, lambda: self.model.codec, self.model.codec_identity.token_rate)
+        chunker = Chunker(draft, lambda: self.model.codec.in_voice(self.speaker), self.model.codec_identity.token_rate)
 
         def chunks() -> Iterator[TextChunk | AudioChunk | Reply]:
             if draft.transcript:
@@ -110,6 +110,7 @@ class Conversation(ABC):
     def begin(self, prompt: Prompt) -> tuple[Draft, Decoding]:
         """Starts a turn whose steps the caller runs."""
         draft, decoding = self.start_reply(as_turn(prompt))
+        draft.speaker = self.speaker
         self._draft = draft
         return draft, decoding
 
@@ -189,4 +190,4 @@ class SpeechModel(ABC):
         return codec
 
     def audio(self, reply: Reply) -> Audio:
-        return self.codec.decode(reply.speech_tokens)
+        return self.codec.in_voice(reply.speaker).decode(reply.speech_tokens)

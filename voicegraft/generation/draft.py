@@ -109,6 +109,7 @@ class Draft:
         self.texts: list[TextDraft] = []
         self.transcript: str | None = None  # of the user's turn, if a recogniser wrote one before the reply
         self.prompt_tokens = 0
+        self.speaker: str | None = None
 
     def reply(self) -> Reply:
         last = self.texts[-1]
@@ -125,4 +126,5 @@ class Draft:
             text_is_whole=last.stop_reason == "end",
             prompt_tokens=self.prompt_tokens,
             transcript=self.transcript,
+            speaker=self.speaker,
         )

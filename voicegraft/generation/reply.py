@@ -47,6 +47,7 @@ class Reply:
     text_is_whole: bool  # whether the model ended the text itself
     prompt_tokens: int = 0  # the positions that the language model had read before the reply, earlier turns included
     transcript: str | None = None  # what a recogniser wrote of the user's turn, for the language model to read
+    speaker: str | None = None  # None if the model's voices are unnamed
 
 
 @dataclass(frozen=True, kw_only=True)

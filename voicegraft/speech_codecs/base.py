@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -71,6 +71,10 @@ class Codec(Component, ABC):
 
     def to(self, device: torch.device) -> None:
         """Moves the weights, if there are any."""
+
+    def in_voice(self, speaker: str | None) -> Self:
+        """Returns a codec that decodes in a speaker's voice. Override it if the tokens do not carry the voice."""
+        return self
 
     @property
     def decoder_problem(self) -> str | None:

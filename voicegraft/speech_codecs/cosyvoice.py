@@ -1,28 +1,28 @@
 """CosyVoice's S3 tokens, the papers' codec: `s3tokenizer` encodes, and the official CosyVoice code decodes."""
 
-import json
-import shutil
-import subprocess
+import hashlib
 import sys
-import tempfile
-import weakref
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from voicegraft.audio import HEARING_RATE, Audio, read_audio
+from voicegraft.audio import HEARING_RATE, Audio
 from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs.base import Codec, CodecIdentity, SoundStream
+from voicegraft.speech_codecs.cosyvoice_decoder import SAMPLE_RATE, CosyVoiceStream, DecoderProcess
 
 
 class _Tokenizer(NamedTuple):
-    name: str  # s3tokenizer's, for weights whose checksum it verifies
+    name: str  # s3tokenizer's
+    model_class: str
     codebook_size: int
     frame_rate: int
+    hub_name: str
+    sha256: str
 
 
 class _Window(NamedTuple):
@@ -31,18 +31,35 @@ class _Window(NamedTuple):
 
 
 TOKENIZERS = {
-    1: _Tokenizer("speech_tokenizer_v1", codebook_size=4096, frame_rate=50),
-    2: _Tokenizer("speech_tokenizer_v2_25hz", codebook_size=6561, frame_rate=25),
-    3: _Tokenizer("speech_tokenizer_v3_25hz", codebook_size=6561, frame_rate=25),
+    1: _Tokenizer(
+        name="speech_tokenizer_v1",
+        model_class="S3Tokenizer",
+        codebook_size=4096,
+        frame_rate=50,
+        hub_name="FunAudioLLM/CosyVoice-300M",
+        sha256="23b5a723ed9143aebfd9ffda14ac4c21231f31c35ef837b6a13bb9e5488abb1e",
+    ),
+    2: _Tokenizer(
+        name="speech_tokenizer_v2_25hz",
+        model_class="S3TokenizerV2",
+        codebook_size=6561,
+        frame_rate=25,
+        hub_name="FunAudioLLM/CosyVoice2-0.5B",
+        sha256="d43342aa12163a80bf07bffb94c9de2e120a8df2f9917cd2f642e7f4219c6f71",
+    ),
+    3: _Tokenizer(
+        name="speech_tokenizer_v3_25hz",
+        model_class="S3TokenizerV3",
+        codebook_size=6561,
+        frame_rate=25,
+        hub_name="FunAudioLLM/Fun-CosyVoice3-0.5B-2512",
+        sha256="23236a74175dbdda47afc66dbadd5bcb41303c467a57c261cb8539ad9db9208d",
+    ),
 }
 WINDOW_SECONDS = 30
 MARGIN_SECONDS = 2  # at each inner edge of a window, which serve only as context
 MEL_RATE = 100
-VOICE_SECONDS = 30
-SAMPLE_RATE = 24_000
 BATCH = 16
-EXIT_SECONDS = 10
-MODEL_FILES = ("cosyvoice2.yaml", "flow.pt", "hift.pt", "campplus.onnx", "speech_tokenizer_v2.onnx")
 
 
 def _s3tokenizer() -> Any:
@@ -70,7 +87,8 @@ class CosyVoiceCodec(Codec):
             version: Of the tokenizer.
             repository: A clone of FunAudioLLM/CosyVoice, with its submodule.
             model_dir: The CosyVoice2-0.5B weights.
-            voice: A recording of up to 30 s whose voice replies are spoken in.
+            voice: A recording of up to 30 s whose voice replies are spoken in, or a folder that has one for each
+                speaker, under the speaker's name.
             python: The interpreter that has the repository's requirements. Defaults to this one.
         """
         if version not in TOKENIZERS:
@@ -81,6 +99,7 @@ class CosyVoiceCodec(Codec):
         self.voice = voice
         self.python = python or sys.executable
         self._device = torch.device("cpu")
+        self._speaker: str | None = None
 
     def spec(self) -> dict[str, Any]:
         # The other arguments name programs to run, and so must come from the user, never from shards or a model.
@@ -99,17 +118,26 @@ class CosyVoiceCodec(Codec):
         )
 
     def to(self, device: torch.device) -> None:
+        if device != self._device:
+            vars(self).pop("_decoder", None)  # its process is tied to the device that it began on
         self._device = device
 
     @cached_property
     def tokenizer(self) -> Any:
-        try:
-            return _s3tokenizer().load_model(self.identity.revision).eval()
-        except (OSError, RuntimeError) as error:
-            raise VoicegraftError(
-                f"Cannot fetch the S3 tokenizer ({error}). "
-                f"Put it at ~/.cache/s3tokenizer/{self.identity.revision}.onnx."
-            ) from error
+        from huggingface_hub import hf_hub_download
+
+        source = TOKENIZERS[self.version]
+        model_class = getattr(_s3tokenizer(), source.model_class)
+        try:  # the hub's client takes a lock, so ranks that share its cache fetch the file once
+            path = hf_hub_download(source.hub_name, f"speech_tokenizer_v{self.version}.onnx")
+        except Exception as error:  # it raises its HTTP library's errors too
+            raise VoicegraftError(f"Cannot fetch the S3 tokenizer from {source.hub_name}: {error!r:.200}") from error
+        with open(path, "rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != source.sha256:
+                raise VoicegraftError(f"{path} is not the tokenizer of {self.identity.name}: its checksum differs.")
+        model = model_class(source.name)
+        model.init_from_onnx(path)
+        return model.eval()
 
     def encode_frames(self, audio: Audio) -> Tensor:
         return self.encode_batch([audio])[0]
@@ -158,106 +186,31 @@ class CosyVoiceCodec(Codec):
             )
         return None
 
+    def in_voice(self, speaker: str | None) -> Self:
+        if speaker == self._speaker or self.decoder_problem:
+            return self
+        self._decoder.voice_of(speaker)  # started before the copy, which shares it
+        twin = copy(self)
+        twin._speaker = speaker
+        return twin
+
     def decode_frames(self, codes: Tensor) -> Audio:
-        return (
-            self._decoder.send(codes.flatten().tolist(), "whole") if len(codes) else Audio(torch.zeros(0), SAMPLE_RATE)
-        )
+        if not len(codes):
+            return Audio(torch.zeros(0), SAMPLE_RATE)
+        return self._decoder.send("whole", codes.flatten().tolist(), self._speaker)
 
     def open_stream(self) -> SoundStream:
-        return _CosyVoiceStream(self, self._decoder)
+        return CosyVoiceStream(self, self._decoder, self._speaker)
 
     @cached_property
-    def _decoder(self) -> "_DecoderProcess":
+    def _decoder(self) -> DecoderProcess:
         if problem := self.decoder_problem:
             raise VoicegraftError(f"{problem}.")
-        assert self.repository and self.model_dir and self.voice
         # On the command line, a name of digits arrives as a number.
-        repository, model_dir, voice, python = map(str, (self.repository, self.model_dir, self.voice, self.python))
-        packages = ("cosyvoice", "third_party/Matcha-TTS/matcha")
-        _require_folder("repository", repository, packages, advice="Clone CosyVoice there with --recursive")
-        _require_folder("model_dir", model_dir, MODEL_FILES, advice="Download all of CosyVoice2-0.5B there")
-        if not shutil.which(python):
-            raise VoicegraftError(
-                f"The codec's python={python} is not a program. Name the interpreter that has CosyVoice's requirements."
-            )
-        return _DecoderProcess(python=python, repository=repository, model_dir=model_dir, voice=_read_voice(voice))
-
-
-def _require_folder(argument: str, folder: str, contents: Sequence[str], advice: str) -> None:
-    if not Path(folder).is_dir():
-        raise VoicegraftError(f"The codec's {argument}={folder} is not a folder. Correct the path.")
-    if missing := [name for name in contents if not Path(folder, name).exists()]:
-        raise VoicegraftError(f"The codec's {argument}={folder} lacks {', '.join(missing)}. {advice}.")
-
-
-def _read_voice(path: str) -> Audio:
-    try:
-        voice = read_audio(Path(path))
-    except VoicegraftError as error:
-        raise VoicegraftError(f"The codec's voice={path} cannot be used: {error}.") from error
-    if not 1 <= voice.seconds <= VOICE_SECONDS:
-        raise VoicegraftError(f"The codec's voice={path} must last from 1 to {VOICE_SECONDS} s.")
-    return voice
-
-
-class _CosyVoiceStream(SoundStream):
-    """The sound is close to a whole decode, but not equal: each chunk sees less of the future."""
-
-    def __init__(self, codec: Codec, decoder: "_DecoderProcess") -> None:
-        super().__init__(codec)
-        self._decoder = decoder
-        decoder.stream = self
-        decoder.send([], "start")
-
-    def push(self, tokens: Tensor) -> Iterator[Audio]:
-        if len((audio := self._send(tokens.tolist(), "more")).samples):
-            yield audio
-
-    def finish(self) -> Iterator[Audio]:
-        yield self._send([], "end")
-
-    def _send(self, tokens: list[int], action: Literal["more", "end"]) -> Audio:
-        if self._decoder.stream is not self:
-            raise VoicegraftError("CosyVoice's decoder streams one reply at a time, and another has begun.")
-        return self._decoder.send(tokens, action)
-
-
-class _DecoderProcess:
-    """Talks to `cosyvoice_worker.py`: a line of JSON in; a sample count and fp32 samples out."""
-
-    stream: SoundStream | None = None
-
-    def __init__(self, *, python: str, repository: str, model_dir: str, voice: Audio) -> None:
-        self._setup = f"python={python}, repository={repository} and model_dir={model_dir}"
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [python, str(Path(__file__).with_name("cosyvoice_worker.py")), repository, model_dir]
-        try:
-            self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
-        except OSError as error:
-            raise VoicegraftError(f"The codec's python={python} cannot be run: {error.strerror}.") from error
-        weakref.finalize(self, self._process.kill)
-        self._request({str(rate): voice.at_rate(rate).tolist() for rate in (HEARING_RATE, SAMPLE_RATE)})
-
-    def send(self, tokens: list[int], action: Literal["whole", "start", "more", "end"]) -> Audio:
-        return self._request({"tokens": tokens, "action": action})
-
-    def _request(self, message: dict[str, Any]) -> Audio:
-        assert self._process.stdin and self._process.stdout
-        try:
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            self._process.stdin.flush()
-            data = bytearray(self._process.stdout.read(4 * int(self._process.stdout.readline())))
-        except (BrokenPipeError, ValueError) as error:
-            raise VoicegraftError(f"CosyVoice's decoder stopped, with {self._setup}: {self._last_words()}") from error
-        return Audio(torch.frombuffer(data, dtype=torch.float32) if data else torch.zeros(0), SAMPLE_RATE)
-
-    def _last_words(self) -> str:
-        """Ends the process, and returns the last line of its log."""
-        try:
-            self._process.wait(EXIT_SECONDS)
-        except subprocess.TimeoutExpired:  # a program that is no Python may answer nonsense and live on
-            self._process.kill()
-            self._process.wait()
-        self._log.seek(0)
-        lines = self._log.read().decode(errors="replace").strip().splitlines()
-        return lines[-1] if lines else f"it ended with the code {self._process.returncode} and no message."
+        return DecoderProcess(
+            python=str(self.python),
+            repository=str(self.repository),
+            model_dir=str(self.model_dir),
+            voice=str(self.voice),
+            device=self._device,
+        )
