@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test lint browser
+.PHONY: train test test-gpu lint browser
 
 train: .venv/.installed
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/.installed-dev browser
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# It installs nothing, since a GPU node often has no network: it takes .venv if there is one, or else $(PYTHON).
+test-gpu:
+	HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest -rs tests/test_gpu.py $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

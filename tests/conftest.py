@@ -4,7 +4,6 @@ import shutil
 import tempfile
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.support import corpus, tone
 from tests.support.browser import MICROPHONE_PITCH
@@ -32,6 +31,7 @@ os.environ |= {
 def pytest_addoption(parser):
     parser.addoption("--all-cases", action="store_true", help="also run the cases that `usually` leaves out")
     parser.addoption("--slurm", action="store_true", help="also run the tests that start SLURM's daemons")
+    parser.addoption("--rehearse-gpu", action="store_true", help="run what can be run of the GPU's tests on the CPU")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -83,6 +83,8 @@ def microphone():
 @pytest.fixture
 def page(tmp_path, microphone):
     """In headless Chromium. Any error of a script fails the test."""
+    from playwright.sync_api import expect, sync_playwright  # which `make test-gpu` does without
+
     microphone.save_wav(tmp_path / "microphone.wav")
     flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     flags += ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--no-proxy-server"]

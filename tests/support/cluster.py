@@ -74,6 +74,7 @@ def launch(*commands):
         for job in (job for job in jobs if job.poll() is None):
             os.killpg(job.pid, signal.SIGKILL)
     assert not any(job.returncode for job in jobs), logs
+    return "".join(logs)
 
 
 @dataclass
