@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from lightning import Trainer
 from lightning.pytorch.plugins import DeepSpeedPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, Strategy
@@ -17,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, Optimizer
 
 from voicegraft.errors import VoicegraftError
-from voicegraft.internals.deepspeed_private import link_optimizer_state, reduce_over
+from voicegraft.internals.deepspeed_private import link_optimizer_state, set_reduction_timeout
 from voicegraft.training.strategies import ShardingStrategy
 from voicegraft.training.weight_access import ParameterState, WeightAccess
 
@@ -158,7 +157,7 @@ class Zero2(ShardingStrategy, DeepSpeedStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         module: Any = self.lightning_module
-        reduce_over(dist.new_group(timeout=self._timeout))
+        set_reduction_timeout(self._timeout)
         self._size_buckets(sum(weight.numel() for weight in module.parameters()))
         # DeepSpeed casts the whole module to bf16, rotary frequencies too, and only then copies its fp32 masters.
         weights = {name: weight.data for name, weight in module.named_parameters() if weight.requires_grad}
