@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-gpu lint browser
+.PHONY: train talk test test-gpu lint browser
 
 train: .venv/.installed
 	$(BIN)/python train.py $(ARGS)
+
+talk: .venv/.installed-serve
+	$(BIN)/voicegraft serve examples/assistant/voice $(ARGS)
 
 test: .venv/.installed-dev browser
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
@@ -32,7 +35,11 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e .
 	touch $@
 
+.venv/.installed-serve: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[serve]"
+	touch $@ .venv/.installed
+
 # Python compiles what is imported anyway, and that is a small part of these gigabytes.
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile -e ".[dev]"
-	touch $@ .venv/.installed
+	touch $@ .venv/.installed .venv/.installed-serve
