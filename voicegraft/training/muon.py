@@ -22,7 +22,7 @@ class MuonAdamW(Optimizer):
     ) -> None:
         """
         Args:
-            params: Weights with their names in the network, or groups of those.
+            params: Weights with their names in the network, or groups of those. Without names, Muon takes every matrix.
             lr: Of both.
             weight_decay: Of both.
             betas: AdamW's.
@@ -34,18 +34,16 @@ class MuonAdamW(Optimizer):
         self._muon = Muon(stand_in, lr, weight_decay, momentum, adjust_lr_fn="match_rms_adamw")
         self._adamw = AdamW(stand_in, lr, betas, weight_decay=weight_decay, fused=True)
         super().__init__(params, self._muon.defaults | self._adamw.defaults)
-        named = [
-            pair
-            for group in self.param_groups
-            for pair in zip(group.get("param_names", ()), group["params"], strict=False)
-        ]
-        self._matrices: set[torch.Tensor] = set()
-        for part in parts if named else ():
-            matrices = [weight for name, weight in named if name.startswith(f"{part}.") and weight.ndim == 2]
-            if not matrices:
-                known = sorted({name.partition(".")[0] for name, _ in named})
-                raise ValueError(f"parts must be among {', '.join(known)} or lie within them, not {part}")
-            self._matrices.update(matrices)
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        names = [name for group in self.param_groups for name in group.get("param_names", ())]
+        if names:
+            for part in parts:
+                if not any(name.startswith(f"{part}.") for name in names):
+                    known = sorted({name.partition(".")[0] for name in names})
+                    raise ValueError(f"parts must be among {', '.join(known)} or lie within them, not {part}")
+            prefixes = tuple(f"{part}." for part in parts)
+            weights = [weight for name, weight in zip(names, weights, strict=True) if name.startswith(prefixes)]
+        self._matrices = {weight for weight in weights if weight.ndim == 2}
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         with torch.enable_grad():
