@@ -124,7 +124,7 @@ REFUSED = {
     "tools: This server does not": {"tools": [{"type": "function", "function": {"name": "f"}}]},
     "n: Input should be 1": {"n": 2},
     "frequency_penalty": {"frequency_penalty": 0.5},
-    "voices are default": {"audio": {"voice": "bob", "format": "wav"}},
+    "no voice 'bob'. Use one of: 'default'": {"audio": {"voice": "bob", "format": "wav"}},
     "audio.format": {"audio": {"voice": "alloy", "format": "aac"}},
     "must be pcm16": {"audio": {"voice": "alloy", "format": "wav"}, "stream": True},
     "give modalities": {"modalities": ["text"]},

@@ -65,7 +65,11 @@ class ChatHistory:
             if text in ("", said.content):
                 return said
         elif message.audio and not text:
-            raise Refusal(400, "An earlier reply's audio.id has expired. Send its transcript as content.", "messages")
+            raise Refusal(
+                400,
+                "An earlier reply's audio.id is unknown or has expired. Send its transcript as content.",
+                "messages",
+            )
         return Turn("assistant", self._limits.text(text))
 
     def _user_turn(self, message: Message) -> Turn:

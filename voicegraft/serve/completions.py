@@ -86,7 +86,8 @@ class Completions:
         voice = request.audio.voice if request.audio else ""
         is_own_voice = bool(speaker_number(voices, voice))
         if voice and not is_own_voice and voice not in OPENAI_VOICES | {"default"}:
-            raise Refusal(400, f"This model's voices are {', '.join(['default', *voices])}.", "audio.voice")
+            known = ", ".join(map(repr, ["default", *voices]))
+            raise Refusal(400, f"audio.voice: There is no voice {voice!r:.100}. Use one of: {known}.", "audio.voice")
         most_tokens = request.max_completion_tokens or request.max_tokens or own.max_text_tokens
         return replace(
             own,
