@@ -7,6 +7,7 @@ model:
     group_size: 1
     text_lead: 10
     head_kind: parallel
+    head_inputs: {history_scale: 1}
     speech_head: {width: null}
     speech_head_lm: null
     text_conditioning: false

@@ -142,7 +142,10 @@ def test_plan_gives_the_papers_sizes_on_the_public_backbone_from_its_config_alon
     assert report["trainable_by_part"]["post_decoder"] == pytest.approx(2e9, rel=0.05)
     assert report["trainable_by_part"]["mtp_head"] == pytest.approx(1e8, rel=0.1)
     memory = report["gigabytes_per_device_before_activations"]
-    assert memory["fsdp"] < memory["zero2"] < memory["ddp"]
+    assert max(memory["fsdp"], memory["zero2"]) < memory["ddp"] / 2
+    # With one micro-batch a step, FSDP2 holds no whole gradients.
+    at_once = result("plan", "--config=prime-phi4", f"--model.backbone.name={folder}", "--ranks=64")
+    assert min(at_once["gigabytes_per_device_before_activations"].items(), key=lambda item: item[1])[0] == "fsdp"
     assert report["sources"]["libriheavy"]["share_in_mtp"] < report["sources"]["libriheavy"]["share_in_next_token"]
 
 

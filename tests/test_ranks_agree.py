@@ -195,12 +195,20 @@ def test_what_befalls_one_rank_leaves_all_on_the_same_path(seen_by_rank, mishap)
         assert not first["refused"] and not second["refused"]
 
 
+FSDP_THAT_SAVES_MEMORY = {"class_path": "voicegraft.training.strategies.FSDP2", "init_args": {"reduces_once": False}}
+
+
 @pytest.mark.parametrize(
     ("strategy", "wanted"),
-    [("fsdp", {"reductions": [0, 1]}), ("zero2", {"dtypes": ["torch.float32"] * 2, "timeout_minutes": 90})],
+    [
+        ("fsdp", {"reductions": [0, 1]}),
+        (json.dumps(FSDP_THAT_SAVES_MEMORY), {"reductions": [0, 0, 1, 1]}),
+        ("zero2", {"dtypes": ["torch.float32"] * 2, "timeout_minutes": 90}),
+    ],
+    ids=["fsdp", "fsdp that saves memory", "zero2"],
 )
 def test_gradients_are_reduced_seldom_exactly_and_patiently(tmp_path, small_data, strategy, wanted):
     run = Run(tmp_path / "run", ["tiny-prime", small_data["tiny-prime"]])
     options = ["--trainer.precision=bf16-mixed", "--trainer.max_steps=2", "--hang_minutes=45"]
-    run.fit(*options, "--trainer.callbacks+=tests.support.probes.Traffic", strategy=strategy, ranks=2)
+    run.fit(*options, f"--trainer.strategy={strategy}", "--trainer.callbacks+=tests.support.probes.Traffic", ranks=2)
     assert json.loads((run.folder / "traffic.json").read_text()) == wanted | {"cudnn_attention": False}

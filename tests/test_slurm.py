@@ -166,3 +166,12 @@ def test_a_store_that_is_down_for_a_minute(run, unbroken, data):
         store.shutdown()
     assert refusals[-1] - refusals[0] > OUTAGE_SECONDS / 2 and "Waiting for http" in log
     assert "Continuing from" not in log
+
+
+def test_a_cancelled_job_is_not_requeued(run, data):
+    slow = ["--trainer.callbacks+=tests.support.probes.SlowAtFirst", "--trainer.callbacks.seconds=2"]
+    job = submit(run, [*options(data), *slow])
+    wait_until((run.folder / "record.jsonl").exists)
+    output("scancel", job)
+    wait_until(lambda: time.sleep(1) or not output("squeue", "--noheader", f"--jobs={job}"))
+    assert "Restarts=0" in output("scontrol", "show", "job", job) and run.status()["state"] != "finished"

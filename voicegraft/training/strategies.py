@@ -30,6 +30,15 @@ class FSDP2(ShardingStrategy, DDPStrategy):
     `training_step`, so a subclass may use any of them there.
     """
 
+    def __init__(self, reduces_once: bool = True, **kwargs: Any) -> None:
+        """
+        Args:
+            reduces_once: Whether gradients are reduced only after a step's last micro-batch. Until then each rank
+                holds them whole, at 4 bytes a trained parameter.
+        """
+        super().__init__(**kwargs)
+        self.reduces_once = reduces_once
+
     def model_to_device(self) -> None:
         module: Any = self.lightning_module
         mesh = init_device_mesh(self.root_device.type, (self.world_size,))
@@ -46,9 +55,9 @@ class FSDP2(ShardingStrategy, DDPStrategy):
 
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
-        """Leaves the reduction to a step's last micro-batch. Until then each rank holds whole gradients."""
+        """Lightning enters this for each micro-batch but a step's last."""
         module: Any = self.lightning_module
-        module.set_requires_gradient_sync(False)
+        module.set_requires_gradient_sync(not self.reduces_once)
         try:
             yield
         finally:
