@@ -16,8 +16,8 @@ from voicegraft.component import to_plain
 from voicegraft.console import say
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.datamodules.batch import Batch, Cursors, RowLayout, StepContents
-from voicegraft.datamodules.lanes import StreamPlan
-from voicegraft.datamodules.loaders import RankStream, TrainingLoader, ValidationLoader, share_of
+from voicegraft.datamodules.lanes import StreamPlan, share_of
+from voicegraft.datamodules.loaders import RankStream, TrainingLoader, ValidationLoader
 from voicegraft.datamodules.mixing import Mix, require_valid_weights
 from voicegraft.datamodules.packing import Size
 from voicegraft.datamodules.sources import Source, known_sources, named_sources, require_same_sources

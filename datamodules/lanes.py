@@ -21,6 +21,11 @@ FEWEST_DROPS_TO_FAIL = 2000
 PASSES_TO_FAIL = 2
 
 
+def share_of(count: int, number: int, parts: int) -> range:
+    """Returns one of several consecutive parts of `range(count)`, whose lengths differ by one at most."""
+    return range(count * number // parts, count * (number + 1) // parts)
+
+
 def weighed_seconds(dialogue: Dialogue, token_rate: float) -> float:
     """Returns what a dialogue counts for in its source's share: its speech, or else the time to read it aloud."""
     characters = sum(len(turn.as_text or "") for turn in dialogue.turns)
@@ -66,9 +71,7 @@ class StreamPlan:
 
     def share(self, source: str, lane: int, pass_number: int) -> range:
         """Returns a lane's positions in one pass. Shares rotate, so each lane gets some even of a tiny source."""
-        count = self.sources[source].dialogues
-        part = (lane + pass_number) % self.lanes
-        return range(count * part // self.lanes, count * (part + 1) // self.lanes)
+        return share_of(self.sources[source].dialogues, (lane + pass_number) % self.lanes, self.lanes)
 
 
 class Lane:

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from voicegraft.datamodules.batch import Batch, Cursor, Cursors, Stamp, StepContents
-from voicegraft.datamodules.lanes import Lane, StreamPlan, ValidationLane
+from voicegraft.datamodules.lanes import Lane, StreamPlan, ValidationLane, share_of
 from voicegraft.datamodules.packing import Row
 from voicegraft.datamodules.workers import Worker
 from voicegraft.errors import VoicegraftError, portable
@@ -30,11 +30,6 @@ class LaneStep:
     def failed(cls, lane: int, error: VoicegraftError) -> "LaneStep":
         """Carries a failure as data, so that every rank hears of it at the same step."""
         return cls(lane=lane, rows=[], contents=StepContents(failures=[portable(error)]), cursor={})
-
-
-def share_of(count: int, number: int, parts: int) -> range:
-    """Returns one of several consecutive parts of `range(count)`, whose lengths differ by one at most."""
-    return range(count * number // parts, count * (number + 1) // parts)
 
 
 def _advance(lane: Lane, count: int, stage: int, taken: slice = slice(0, None)) -> LaneStep:

@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done, and that say why they failed."""
 
 import errno
+import hashlib
 import json
 import os
 import uuid
@@ -124,3 +125,8 @@ def encode_line(line: str) -> bytes:
 def require_empty_folder(path: Path, ignored: Iterable[str] = ()) -> None:
     if path.exists() and (not path.is_dir() or set(os.listdir(path)) - set(ignored)):
         raise VoicegraftError(f"{path} already holds something. Give --out a new or empty folder.")
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,7 +4,8 @@ from lightning import seed_everything
 
 from voicegraft.datamodules import DialogueDataModule
 from voicegraft.datamodules.batch import RowLayout
-from voicegraft.datamodules.loaders import RankStream, share_of
+from voicegraft.datamodules.lanes import share_of
+from voicegraft.datamodules.loaders import RankStream
 from voicegraft.datamodules.packing import Encoding, Size
 from voicegraft.training.schedule import Stage
 

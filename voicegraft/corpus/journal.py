@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NotRequired, TypedDict
 
-from voicegraft.corpus.stamps import Stamps, file_sha256
+from voicegraft.corpus.stamps import Stamps
 from voicegraft.errors import VoicegraftError
-from voicegraft.files import encode_line, remove_partials, require_replaceable, write_lines, writing
+from voicegraft.files import encode_line, file_sha256, remove_partials, require_replaceable, write_lines, writing
 
 JOURNAL_NAME = ".journal.jsonl"
 MANIFEST_NAME = "manifest.jsonl"

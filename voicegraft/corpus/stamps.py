@@ -67,11 +67,6 @@ def _cached_bytes(source: Path | Embedded, version: tuple[int, ...]) -> bytes:
     return source.read_bytes()
 
 
-def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 @lru_cache(maxsize=4096)
 def _cached_sha256(source: Path | Embedded, version: tuple[int, ...]) -> str:
     return hashlib.sha256(_cached_bytes(source, version)).hexdigest()

@@ -1,6 +1,5 @@
 """A trained model as files: read from a run folder, a checkpoint or an export, and written as an export."""
 
-import hashlib
 import json
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from voicegraft.component import resolve_class
 from voicegraft.errors import VoicegraftError
-from voicegraft.files import atomic_write, remove_partials, require_empty_folder, write_json
+from voicegraft.files import atomic_write, file_sha256, remove_partials, require_empty_folder, write_json
 from voicegraft.generation.base import SpeechModel
 from voicegraft.generation.card import ModelCard
 from voicegraft.generation.hub import fetch_export, is_hub_name, readme_of
@@ -71,7 +70,7 @@ class SavedModel:
         try:
             fields = json.loads((folder / CARD_NAME).read_bytes())
             card = ModelCard.from_plain(migrate_card(fields, fields["format_version"], str(folder)), str(folder))
-            if "weights_sha256" in fields and fields["weights_sha256"] != _sha256(folder / WEIGHTS_NAME):
+            if "weights_sha256" in fields and fields["weights_sha256"] != file_sha256(folder / WEIGHTS_NAME):
                 raise ValueError(f"{WEIGHTS_NAME} does not match its checksum")
             return cls(card, safetensors.torch.load_file(folder / WEIGHTS_NAME))
         except (ValueError, KeyError, TypeError, FileNotFoundError, SafetensorError) as error:
@@ -91,7 +90,7 @@ class SavedModel:
             safetensors.torch.save_file({name: value.contiguous() for name, value in self.weights.items()}, partial)
             partial.chmod(usual_mode)  # safetensors leaves a file that no teammate can read
         try:
-            fields = {"format_version": FORMAT_VERSION, "weights_sha256": _sha256(weights), **self.card.to_plain()}
+            fields = {"format_version": FORMAT_VERSION, "weights_sha256": file_sha256(weights), **self.card.to_plain()}
             with atomic_write(folder / README_NAME) as partial:
                 partial.write_text(readme_of(self.card, self.parameters), encoding="utf-8")
             write_json(folder / CARD_NAME, fields)
@@ -131,8 +130,3 @@ def require_fitting(network: nn.Module, weights: dict[str, Tensor], card: ModelC
     odd += [name for name in lacking if name.partition(".")[0] not in card.left_out]
     if odd:
         raise VoicegraftError(f"The saved weights do not fit the network that their card describes, as at {min(odd)}.")
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

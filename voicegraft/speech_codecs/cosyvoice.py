@@ -1,10 +1,10 @@
 """CosyVoice's S3 tokens, the papers' codec: `s3tokenizer` encodes, and the official CosyVoice code decodes."""
 
-import hashlib
 import sys
 from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from voicegraft.audio import HEARING_RATE, Audio
 from voicegraft.errors import VoicegraftError
+from voicegraft.files import file_sha256
 from voicegraft.speech_codecs.base import Codec, CodecIdentity, SoundStream
 from voicegraft.speech_codecs.cosyvoice_decoder import SAMPLE_RATE, CosyVoiceStream, DecoderProcess
 
@@ -132,9 +133,8 @@ class CosyVoiceCodec(Codec):
             path = hf_hub_download(source.hub_name, f"speech_tokenizer_v{self.version}.onnx")
         except Exception as error:  # it raises its HTTP library's errors too
             raise VoicegraftError(f"Cannot fetch the S3 tokenizer from {source.hub_name}: {error!r:.200}") from error
-        with open(path, "rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != source.sha256:
-                raise VoicegraftError(f"{path} is not the tokenizer of {self.identity.name}: its checksum differs.")
+        if file_sha256(Path(path)) != source.sha256:
+            raise VoicegraftError(f"{path} is not the tokenizer of {self.identity.name}: its checksum differs.")
         model = model_class(source.name)
         model.init_from_onnx(path)
         return model.eval()
