@@ -19,7 +19,16 @@ def test_a_window_tells_the_texts_ends_from_what_is_not_yet_written():
 
 
 def test_the_pointer_moves_by_the_median_and_not_by_the_likeliest_advance():
-    assert Pointer(5, 0).moved(torch.tensor([0.4, 0.3, 0.3]).log()) == Pointer(6, 1)
+    assert Pointer(5, 0).moved(torch.tensor([0.4, 0.35, 0.25]).log()) == Pointer(6, 1)
+
+
+def test_the_pointer_moves_on_although_no_single_short_step_makes_that_likely():
+    pointer = Pointer()
+    advances = []
+    for _ in range(8):
+        pointer = pointer.moved(torch.tensor([0.8, 0.05, 0.15]).log())
+        advances.append(pointer.advance)
+    assert advances == [0, 0, 0, 2, 0, 0, 0, 2]
 
 
 def log_probs(frames):
@@ -33,6 +42,26 @@ def test_each_step_points_past_the_last_letter_that_it_says():
     pointers = reading.pointers(log_probs("...hhi...al.l.."))
     assert [pointer.place for pointer in pointers] == [0, 2, 2, 6, 7, 7]
     assert [pointer.advance for pointer in pointers] == [0, 2, 0, 4, 1, 0]
+
+
+@pytest.mark.parametrize("k", [1, 2, 3])
+def test_a_reply_is_aligned_alike_at_every_block_size(k):
+    module = build_prime(pointer_bytes=9)
+    turns = exchange("hello", "Hello there, you.", speech(71))
+
+    def aligned(block_size):
+        batch = module.layout.collate([[[prime_example(module, turns, block_size)]]])
+        alignment = module.network.pointer.aligner(batch.pointer_targets, 9)
+        # The place that has been reached after each number of speech tokens, from the second step on.
+        places = alignment.advances.cumsum(dim=0)[:-1].tolist()
+        return alignment.scores.loss, {(step + 2) * block_size: place for step, place in enumerate(places)}
+
+    full_loss, full_places = aligned(4)
+    loss, places = aligned(k)
+    torch.testing.assert_close(loss, full_loss)
+    shared = places.keys() & full_places.keys()
+    assert len({places[tokens] for tokens in shared}) > 2
+    assert all(places[tokens] == full_places[tokens] for tokens in shared)
 
 
 @pytest.mark.parametrize("value", [0.0, float("nan"), -float("inf")])

@@ -7,6 +7,7 @@ exchanges into one conversation, so that the model meets long histories.
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from random import Random
 from typing import NamedTuple
 
@@ -158,7 +159,9 @@ class PrimeLayout(RowLayout):
         if self.config.has_ctc_head:
             reply = replace(reply, transcript=Transcript.fitting(audible_bytes(text), *timing))
         if self.config.pointer_bytes:
-            reply = replace(reply, reading=Reading.of([self.backbone.token_bytes(each) for each in token_ids], *timing))
+            tokens = [self.backbone.token_bytes(each) for each in token_ids]
+            block_share = Fraction(reply.block_size, self.config.max_block_size)
+            reply = replace(reply, reading=Reading.of(tokens, *timing, block_share))
         return reply
 
     def _spellings(self, token_ids: list[int]) -> Tensor:
@@ -239,7 +242,7 @@ class PrimeLayout(RowLayout):
                 first_steps.clip(max=len(blocks) - 1).repeat([reply.targets_in(term) for reply in replies])
             )
             terms.append(np.full(len(target_steps[-1]), number))
-        readings = [(span, reply.reading) for span, reply in placed]
+        readings = [(reply.blocks[:, : reply.block_size], reply.reading) for reply in replies]
         sample_steps = [example.encoding.size.audio_steps for row in rows for dialogue in row for example in dialogue]
         return PrimeBatch(
             **self.provenance(rows),
@@ -256,7 +259,9 @@ class PrimeLayout(RowLayout):
                 torch.from_numpy(blocks[steps, slots]), self.config.codebooks, self.config.codebook_size
             ),
             ctc_targets=CTCTargets.of([(span, reply.transcript) for span, reply in placed if reply.transcript]),
-            pointer_targets=PointerTargets.of(blocks, readings) if self.config.pointer_bytes else None,
+            pointer_targets=PointerTargets.of(readings, self.config.max_block_size)
+            if self.config.pointer_bytes
+            else None,
         )
 
 
