@@ -155,6 +155,20 @@ def test_mimi_streamed_or_whole_equals_the_models_own_decode():
     torch.testing.assert_close([streamed, codec.decode(tokens).samples], [wanted, wanted], atol=1e-5, rtol=0)
 
 
+def test_mimi_sounds_replies_together_as_it_does_alone_wherever_each_has_got_to():
+    codec = MimiCodec()
+    replies = [each.turns[1].tokens[:60] for each in islice(ShardSet.open("packaged:test"), 3)]
+    streams = [codec.open_stream() for _ in replies]
+    chunks = [list(tokens.split(4 * frames)) for tokens, frames in zip(replies, (4, 7, 15), strict=True)]
+    sounds = [[], [], []]
+    for due in ([0], [0, 1], [2, 1, 0], [1, 0]):
+        pushed = streams[0].push_many([streams[row] for row in due], [chunks[row].pop(0) for row in due])
+        for row, audios in zip(due, pushed, strict=True):
+            sounds[row] += [audio.samples for audio in audios]
+    alone = [codec.decode(tokens).samples for tokens in replies]
+    torch.testing.assert_close(list(map(torch.cat, sounds)), alone, atol=1e-5, rtol=0)
+
+
 def test_a_codec_that_cannot_stream_sounds_the_whole_reply_at_its_end(tmp_path):
     codec = random_dac(tmp_path)
     tokens = codec.encode(tone())

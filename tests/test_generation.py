@@ -144,10 +144,9 @@ def test_replies_that_join_and_leave_a_running_batch_are_those_made_alone(model)
             for chunk in takewhile(lambda chunk: chunk is not None, stream):
                 if isinstance(chunk, Reply):
                     replies[number] = plain(chunk)
-        if batch:
-            batch.step()
-        elif step > 11:
+        if len(replies) == 3:
             break
+        batch.step()
     assert replies == {number: wanted[number] for number in (0, 2, 3)}
 
 

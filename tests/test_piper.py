@@ -1,5 +1,7 @@
 """Piper's flow and vocoder in PyTorch, against ONNX Runtime on the real voices."""
 
+import shutil
+
 import onnx
 import onnxruntime
 import pytest
@@ -35,12 +37,18 @@ def test_in_bf16_the_speech_keeps_its_length_and_its_spectrum():
     assert 0 < error < 0.1
 
 
+def test_by_default_the_reply_voice_is_exact():
+    wanted, found = (PiperTextToSpeech(each).say(TEXT, VOICE, steady=True) for each in ("32-true", None))
+    assert torch.equal(found.samples, wanted.samples)
+
+
 def test_another_precision_and_another_network_are_refused_by_name(tmp_path):
     with pytest.raises(VoicegraftError, match="precision must be 32-true or bf16-mixed"):
         PiperTextToSpeech("fp8")
     model = onnx.load(voice_files(VOICE)[0])
     model.graph.node[-2].op_type = "Softsign"
     onnx.save(model, tmp_path / "odd.onnx")
-    (tmp_path / "odd.onnx.json").write_text("{}")
+    shutil.copy(voice_files(VOICE)[1], tmp_path / "odd.onnx.json")
+    assert PiperTextToSpeech().say(TEXT, str(tmp_path / "odd.onnx"), steady=False).seconds > 0.5
     with pytest.raises(VoicegraftError, match=r"odd\.onnx is not laid out as Piper's own"):
         PiperTextToSpeech("bf16-mixed").say(TEXT, str(tmp_path / "odd.onnx"), steady=True)

@@ -14,7 +14,7 @@ from voicegraft.audio import HEARING_RATE, Audio
 from voicegraft.backbones.base import Backbone, Feeder, TextStream
 from voicegraft.backbones.log_mel import log_mels
 from voicegraft.backbones.passage import Grid, Modality, Passage
-from voicegraft.backbones.whisper_decoding import WhisperStream, step, take_in
+from voicegraft.backbones.whisper_decoding import WhisperStream, step
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.kernels.attention import SCOPE, Spans, on_device
@@ -207,7 +207,7 @@ class WhisperBackbone(Backbone):
             opening = [row for row, passage in enumerate(passages) if passage.clips]
             heard = self.hear(*(passages[row].clips[0] for row in opening)) if opening else ()
             for row, frames in zip(opening, heard, strict=True):
-                take_in(self.model, streams[row], frames)
+                streams[row].frames = frames
                 self._heard[passages[row].clips[0]] = frames
             return self._step(streams, [passage.token_ids for passage in passages], layer)
 
@@ -233,7 +233,7 @@ class WhisperBackbone(Backbone):
         unfed = dict.fromkeys(range(len(audios)), self._prompt_ids)
         with torch.autocast(self.device.type, enabled=False), self._quick_products().in_use():
             for stream, frames in zip(streams, self._encode(audios), strict=True):
-                take_in(self.model, stream, frames)
+                stream.frames = frames
             while unfed:
                 _, logits = self._step([streams[row] for row in unfed], list(unfed.values()), layer=1)
                 chosen = dict(zip(unfed, logits.argmax(dim=1).tolist(), strict=True))

@@ -4,34 +4,53 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from einops import einsum, rearrange
 from torch import Tensor
 
 from voicegraft.backbones.base import TextStream
 from voicegraft.backbones.passage import Passage
 from voicegraft.kernels.attention import on_device
-from voicegraft.kernels.decode_cache import KeyValues, Steps, attend_to
+from voicegraft.kernels.decode_cache import KeyValues, Steps
 
 
 class WhisperStream(TextStream):
-    """Holds the keys and values of one transcript so far, and those of its clip."""
+    """Holds the keys and values of one transcript so far, and its clip."""
+
+    frames: Tensor  # [1500, width]: the encoder's output, which is set before the first step
 
     def __init__(self, backbone: Any) -> None:
         self._backbone = backbone
         self.cache = KeyValues()
-        self.heard: list[Tensor] = []  # by layer: [2, heads, 1500, head width]
 
     def feed(self, passage: Passage) -> Tensor:
         return self._backbone.feeder(1)([self], [passage])[1][0]
 
 
-def take_in(model: Any, stream: WhisperStream, frames: Tensor) -> None:
-    """Gives a stream its clip, as the encoder's [1500, width]."""
-    stream.heard = []
-    for layer in model.model.decoder.layers:
-        k, v = (_by_head(layer.encoder_attn, part, frames).transpose(0, 1) for part in ("k_proj", "v_proj"))
-        stream.heard.append(k.new_empty(2, *k.shape))
-        stream.heard[-1][0] = k
-        stream.heard[-1][1] = v
+class _Clips:
+    """The decoder's attention to the clips of a batch, computed with no keys or values.
+
+        q . (W_k f) = (W_k^T q) . f        and        sum of p (W_v f) = W_v (sum of p f)
+
+    So the projections act on a step's few queries, and not on a clip's 1,500 frames f. Every layer and head then
+    reads the same frames, which take a twelfth of the memory of whisper-base's keys and values, and a 64th of large's.
+    """
+
+    def __init__(self, streams: Sequence[WhisperStream], counts: list[int]) -> None:
+        self._frames = torch.stack([stream.frames for stream in streams])  # [clips, 1500, width]
+        self._most = max(counts)
+        # Each position's place in a grid that has `_most` for every clip.
+        places = [row * self._most + column for row, count in enumerate(counts) for column in range(count)]
+        self._places = on_device(places, self._frames.device)
+
+    def attend(self, attention: Any, states: Tensor) -> Tensor:
+        """Maps [positions, width] to the same, before the output projection."""
+        frames = self._frames
+        w_k, w_v = (each.weight.unflatten(0, (-1, attention.head_dim)) for each in (attention.k_proj, attention.v_proj))
+        q = einsum(_by_head(attention, "q_proj", states) * attention.scaling, w_k, "p h d, h d w -> p h w")
+        grid = q.new_zeros(len(frames) * self._most, *q.shape[1:]).index_copy_(0, self._places, q)
+        scores = rearrange(grid, "(clips p) h w -> clips (p h) w", p=self._most) @ frames.mT
+        mixed = (scores.softmax(dim=2) @ frames).view_as(grid).index_select(0, self._places)
+        return einsum(mixed, w_v, "p h w, h d w -> p h d").flatten(1) + attention.v_proj.bias
 
 
 def step(
@@ -41,6 +60,7 @@ def step(
     decoder = model.model.decoder
     counts = [len(tokens) for tokens in token_ids]
     scope = Steps([stream.cache for stream in streams], counts, model.device)
+    clips = _Clips(streams, counts)
     states = decoder.embed_tokens(on_device([token for tokens in token_ids for token in tokens], model.device))
     states = states + decoder.embed_positions.weight[scope.positions]
     for number, layer in enumerate(decoder.layers):
@@ -50,9 +70,7 @@ def step(
         states = states + attention.out_proj(scope.attend(attention, q, k, v, attention.scaling).flatten(1))
 
         attention = layer.encoder_attn
-        queries = _by_head(attention, "q_proj", layer.encoder_attn_layer_norm(states)).split(counts)
-        heard = [attend_to(q, each.heard[number], attention.scaling) for q, each in zip(queries, streams, strict=True)]
-        states = states + attention.out_proj(torch.cat(heard).flatten(1))
+        states = states + attention.out_proj(clips.attend(attention, layer.encoder_attn_layer_norm(states)))
 
         states = states + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(states))))
         if number + 1 == tap_layer:

@@ -22,6 +22,7 @@ from voicegraft.evaluation.scorer_files import short_name
 from voicegraft.generation import ModelCard, SavedModel
 from voicegraft.generation.card import JudgeChoice
 from voicegraft.names import language_code
+from voicegraft.training.allocator import keep_freed_memory
 from voicegraft.training.checkpoint_files import CHECKPOINT_FOLDER, checkpoint_steps
 
 FOLDER_OR_URL = re.compile(r"/|packaged:|(https?|s3|gs)://")
@@ -32,6 +33,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         require_own_outputs(options.out)
     if options.language is not None:
         options.language = language_code(options.language, "--language")
+    keep_freed_memory()
     share, options.device = launched_placement(options.device)
     llm_judge = _llm_judge(options)
     predictor = None

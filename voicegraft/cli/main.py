@@ -2,13 +2,14 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from voicegraft import signals
@@ -57,19 +58,31 @@ def main(arguments: Sequence[str] | None = None, default_recipe: str | None = No
 def _run(name: str, parser: argparse.ArgumentParser, arguments: list[str], default_recipe: str | None) -> None:
     COMMANDS[name].add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    if COMMANDS[name].takes_a_recipe:
-        options, recipe = parser.parse_known_args(arguments)
-        options.recipe = recipe
-        options.default_recipe = default_recipe
-    else:
-        options = parser.parse_args(arguments)
-    command = importlib.import_module(f"voicegraft.cli.{name}")
+    with contextlib.nullcontext() if "torch" in sys.modules else _first_imports():
+        if COMMANDS[name].takes_a_recipe:
+            options, recipe = parser.parse_known_args(arguments)
+            options.recipe = recipe
+            options.default_recipe = default_recipe
+        else:
+            options = parser.parse_args(arguments)
+        command = importlib.import_module(f"voicegraft.cli.{name}")
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
         result = command.run(options)
     if result:
         print(json.dumps(result) if options.json else getattr(command, "describe", describe_plainly)(result))
     if result.get("problems"):
         sys.exit(1)
+
+
+@contextlib.contextmanager
+def _first_imports() -> Iterator[None]:
+    """Keeps the garbage collector off what the libraries make as they load, which it would search for seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def describe_plainly(result: dict[str, Any], indent: str = "") -> str:

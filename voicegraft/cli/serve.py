@@ -11,6 +11,7 @@ from voicegraft.console import say
 from voicegraft.errors import VoicegraftError, require_range
 from voicegraft.serve.limits import Limits
 from voicegraft.serve.worker import Worker
+from voicegraft.training.allocator import keep_freed_memory
 
 CONNECTIONS_A_CONVERSATION = 8  # a browser opens up to six
 
@@ -25,6 +26,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     except ImportError as error:
         raise VoicegraftError('It needs an extra. Install it with: pip install ".[serve]"') from error
     with _listen(options.host, options.port) as listener:  # before the slow part, which a taken port would waste
+        keep_freed_memory()
         model = speaking_model(options)
         settings = reply_options(options, model)
         conversation = model.conversation(settings)

@@ -58,6 +58,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+class UnknownLayout(VoicegraftError):
+    """A voice holds operators that only ONNX Runtime can run."""
+
+
 class SplitSession:
     """Stands in for the ONNX Runtime session of a `piper.PiperVoice`."""
 
@@ -67,7 +71,7 @@ class SplitSession:
         first = next((number for number, node in enumerate(graph.node) if node.name.startswith("/flow/")), 0)
         nodes = graph.node[first:]
         if any(node.op_type not in OPERATORS for node in nodes):
-            raise VoicegraftError(f"{path} is not laid out as Piper's own voices are. Leave out Piper's precision.")
+            raise UnknownLayout(f"{path} is not laid out as Piper's own voices are. Leave out Piper's precision.")
         read = {name for node in nodes for name in node.input}
         self._dtype = dtype
         self._output = graph.output[0].name

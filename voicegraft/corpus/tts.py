@@ -12,6 +12,7 @@ import torch
 from voicegraft.audio import Audio
 from voicegraft.component import Component
 from voicegraft.errors import VoicegraftError
+from voicegraft.internals.torch_private import cpu_has_bf16
 
 if TYPE_CHECKING:
     from piper import PiperVoice
@@ -28,9 +29,12 @@ class TextToSpeech(Component, ABC):
 class PiperTextToSpeech(TextToSpeech):
     """Speaks with Piper. A voice is an `.onnx` file or a name in `rhasspy/piper-voices`: `en_US-ljspeech-medium`."""
 
-    def __init__(self, precision: Literal["32-true", "bf16-mixed"] = "32-true") -> None:
-        """`bf16-mixed` is quicker on a processor that has bf16, and adds a little noise."""
-        if precision not in ("32-true", "bf16-mixed"):
+    def __init__(self, precision: Literal["32-true", "bf16-mixed"] | None = None) -> None:
+        """`bf16-mixed` is twice as quick on a processor that has bf16, and adds a little noise.
+
+        By default only speech that is not steady takes it there, since that is random in any case.
+        """
+        if precision not in (None, "32-true", "bf16-mixed"):
             raise VoicegraftError(f"Piper's precision must be 32-true or bf16-mixed, not {precision!r}.")
         self.precision = precision
         try:
@@ -38,12 +42,13 @@ class PiperTextToSpeech(TextToSpeech):
         except ImportError as error:
             raise VoicegraftError('Piper is an extra. Install it with: pip install ".[piper]"') from error
         self._piper = piper
-        self._voices: dict[str, piper.PiperVoice] = {}
+        self._voices: dict[tuple[str, bool], piper.PiperVoice] = {}
 
     def say(self, text: str, voice: str, steady: bool) -> Audio:
-        if voice not in self._voices:
-            self._voices[voice] = self._load(*voice_files(voice))
-        model = self._voices[voice]
+        in_bf16 = self.precision == "bf16-mixed" if self.precision else not steady and cpu_has_bf16()
+        if (voice, in_bf16) not in self._voices:
+            self._voices[voice, in_bf16] = self._load(*voice_files(voice), in_bf16)
+        model = self._voices[voice, in_bf16]
         noise = 0.0 if steady else None
         settings = self._piper.SynthesisConfig(noise_scale=noise, noise_w_scale=noise)
         # Piper reads [[...]] as raw phonemes.
@@ -51,18 +56,22 @@ class PiperTextToSpeech(TextToSpeech):
         chunks = [chunk.audio_float_array for chunk in model.synthesize(text, settings)]
         return Audio(torch.from_numpy(np.concatenate([np.zeros(0, np.float32), *chunks])), model.config.sample_rate)
 
-    def _load(self, model: str, config: str) -> "PiperVoice":
+    def _load(self, model: str, config: str, in_bf16: bool) -> "PiperVoice":
         import onnxruntime
 
-        # Left alone, each rank would start a thread on every core, and they would spin against each other.
+        from voicegraft.corpus.piper_decoder import SplitSession, UnknownLayout
+
+        # Left alone, each rank would start a thread on every core, and they would spin against each other and torch's.
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
-        if self.precision == "bf16-mixed":
-            from voicegraft.corpus.piper_decoder import SplitSession
-
-            session = SplitSession(model, options, torch.bfloat16)
-        else:
-            session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            session = SplitSession(model, options, torch.bfloat16) if in_bf16 else None
+        except UnknownLayout:
+            if self.precision:
+                raise
+            session = None
+        session = session or onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         settings = self._piper.PiperConfig.from_dict(json.loads(Path(config).read_bytes()))
         return self._piper.PiperVoice(config=settings, session=session)
 

@@ -18,7 +18,7 @@ from voicegraft.pretrained import inference_dtype, load_pretrained, require_comp
 
 SHORTEST_SECONDS = 0.05  # too short for a word, and for some models' first convolutions
 SOUND_TAG = re.compile(r"\[[^\]]*\]")  # such as [MUSIC], which nobody said
-WHISPER_BATCH = {"cpu": 16, "cuda": 32}
+WHISPER_BATCH = 32
 
 
 class Judge(ABC):
@@ -68,8 +68,7 @@ class WhisperJudge(Judge):
 
     def _transcribe(self, audios: list[Audio]) -> list[str]:
         short = [audio for audio in audios if audio.seconds <= WINDOW_SECONDS]
-        size = WHISPER_BATCH[self.model.device.type]
-        batches = (short[first : first + size] for first in range(0, len(short), size))
+        batches = (short[first : first + WHISPER_BATCH] for first in range(0, len(short), WHISPER_BATCH))
         heard = (text for batch in batches for text in self._whisper.transcribe(*batch))
         return [next(heard) if audio.seconds <= WINDOW_SECONDS else self._long_form(audio) for audio in audios]
 

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from torchaudio.functional import edit_distance
-from torchmetrics.text import SacreBLEUScore
 
 from voicegraft.evaluation.normalising import UNSPACED_LANGUAGES
 
@@ -34,6 +33,8 @@ def character_errors(heard: str, said: str, language: str) -> Errors:
 
 def bleu_counts(text: str, references: Sequence[str], language: str) -> Counts:
     """Returns the matched n-grams, the n-grams, the text's length and the closest reference's."""
+    from torchmetrics.text import SacreBLEUScore  # which takes seconds that `synthesize` and `compare` can spare
+
     tokenizer: Literal["zh", "char", "13a"]
     tokenizer = "zh" if language in ("zh", "yue") else "char" if language in UNSPACED_LANGUAGES else "13a"
     metric = SacreBLEUScore(BLEU_ORDER, tokenize=tokenizer)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -106,7 +107,8 @@ class Conversation(ABC):
     def stream_in(self, batch: RunningBatch, prompt: Prompt) -> Generator[Chunk | None]:
         """Streams a reply beside others. It yields None whenever it waits for the caller to run `batch.step()`."""
         draft, decoding = self.begin(prompt)
-        chunker = Chunker(draft, lambda: self.model.codec.in_voice(self.speaker), self.model.codec_identity.token_rate)
+        token_rate = self.model.codec_identity.token_rate
+        chunker = Chunker(draft, lambda: self.model.codec.in_voice(self.speaker), token_rate, batch)
 
         def chunks() -> Generator[Chunk | None]:
             if draft.transcript:
@@ -115,9 +117,10 @@ class Conversation(ABC):
             batch.join(decoding)
             try:
                 while batch.is_running(decoding):
-                    yield from chunker.fresh()
-                    self._require_latest(draft)
-                    yield None
+                    for chunk in chain(chunker.fresh(), [None]):
+                        if chunk is None:
+                            self._require_latest(draft)
+                        yield chunk
             finally:
                 batch.leave(decoding)
             yield from chunker.fresh(final=True)

@@ -1,13 +1,14 @@
 """From a growing draft to chunks of text and sound."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from voicegraft.audio import Audio
 from voicegraft.generation.draft import Draft
 from voicegraft.generation.reply import AudioChunk, TextChunk
+from voicegraft.generation.scheduler import Call, RunningBatch
 from voicegraft.speech_codecs import Codec
 from voicegraft.speech_codecs.base import SoundStream
 
@@ -19,8 +20,9 @@ LONGEST_CHUNK_SECONDS = 1.0
 class Chunker:
     """Hands out the text and sound of a draft that it has not handed out before."""
 
-    def __init__(self, draft: Draft, codec: Callable[[], Codec], token_rate: float) -> None:
-        """`codec` is called only if there is speech."""
+    def __init__(self, draft: Draft, codec: Callable[[], Codec], token_rate: float, batch: RunningBatch) -> None:
+        """`codec` is called only if there is speech, which is decoded with that of the other replies in `batch`."""
+        self._batch = batch
         self._draft = draft
         self._codec = codec
         self._token_rate = token_rate
@@ -28,9 +30,10 @@ class Chunker:
         self._sound: SoundStream | None = None
         self._played = 0  # tokens
 
-    def fresh(self, final: bool = False) -> Iterator[TextChunk | AudioChunk]:
+    def fresh(self, final: bool = False) -> Iterator[TextChunk | AudioChunk | None]:
+        """Yields None whenever it waits for a step of the batch."""
         yield from self._text()
-        yield from (AudioChunk(audio) for audio in self._audio(final) if len(audio.samples))
+        yield from self._audio(final)
 
     def _text(self) -> Iterator[TextChunk]:
         for number, part in enumerate(self._draft.texts):
@@ -43,16 +46,25 @@ class Chunker:
             if len(text) > len(before):
                 yield TextChunk(text[len(before) :], part.part, part.is_reply)
 
-    def _audio(self, final: bool) -> Iterator[Audio]:
+    def _audio(self, final: bool) -> Iterator[AudioChunk | None]:
         speech = self._draft.speech
-        ready = self._draft.speech.in_whole_frames
+        # The speech may grow, and even end, during the wait below.
+        ready = speech.in_whole_frames
+        has_ended = final or bool(speech.stop_reason)
         wanted = min(max(FIRST_CHUNK_SECONDS, self._played / self._token_rate / 2), LONGEST_CHUNK_SECONDS)
-        if ready - self._played >= (1 if final or speech.stop_reason else wanted * self._token_rate):
+        if ready - self._played >= (1 if has_ended else wanted * self._token_rate):
             self._sound = self._sound or self._codec().open_stream()
-            tokens = speech.tokens[self._played : ready]
+            tokens = torch.tensor(speech.tokens[self._played : ready])
             self._played = ready
-            yield from self._sound.push(torch.tensor(tokens))
-        if self._sound and (final or speech.stop_reason):
+            audios = yield from self._batch.result_of(
+                Call(self._sound.push_many, (self._sound, tokens), is_urgent=True)
+            )
+            yield from _chunks(audios)
+        if self._sound and has_ended:
             sound = self._sound
             self._sound = None
-            yield from sound.finish()
+            yield from _chunks(sound.finish())
+
+
+def _chunks(audios: Iterable[Audio]) -> Iterator[AudioChunk]:
+    return (AudioChunk(audio) for audio in audios if len(audio.samples))

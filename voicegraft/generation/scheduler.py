@@ -24,9 +24,6 @@ class RunningBatch:
         self._waiting: dict[Decoding, Call] = {}  # the longest waiting first
         self._failures: dict[Decoding, Exception] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
-
     @torch.no_grad()
     def join(self, decoding: Decoding) -> None:
         self._resume(decoding, None)
@@ -41,9 +38,26 @@ class RunningBatch:
             raise self._failures.pop(decoding)
         return decoding in self._waiting
 
+    def result_of(self, call: Call) -> Generator[None, None, Any]:
+        """Makes one call beside the replies. It yields whenever it waits for a step, and returns the result."""
+        results = []
+
+        def ask() -> Decoding:
+            results.append((yield call))
+
+        self.join(asking := ask())
+        try:
+            while self.is_running(asking):
+                yield
+        finally:
+            self.leave(asking)
+        return results[0]
+
     @torch.no_grad()
     def step(self) -> None:
         """Runs one operation for all that wait for it: an urgent one, or else the one that has waited longest."""
+        if not self._waiting:
+            return
         operation = max(self._waiting.values(), key=lambda call: call.is_urgent).operation
         callers = [decoding for decoding, call in self._waiting.items() if call.operation == operation]
         arguments = [self._waiting.pop(decoding).arguments for decoding in callers]

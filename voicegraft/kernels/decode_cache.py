@@ -113,15 +113,6 @@ def _append_and_attend(cache: KeyValues, layer: nn.Module, q: Tensor, new_kv: Te
     return _attend_once(q, kv, None, scale) if len(q) == 1 else _attend_many(q, kv, scale)
 
 
-def attend_to(q: Tensor, kv: Tensor, scale: float) -> Tensor:
-    """Attends from [positions, heads, head width] to all of another sequence, [2, heads, positions, head width]."""
-    if q.is_cpu and q.dtype == torch.bfloat16:  # there torch's own kernel takes three times as long
-        scores = torch.bmm((q * scale).transpose(0, 1), kv[0].mT)
-        return torch.bmm(scores.softmax(dim=2), kv[1]).transpose(0, 1)
-    k, v = kv.chunk(2)
-    return scaled_dot_product_attention(heads_first(q), k, v, scale=scale)[0].transpose(0, 1)
-
-
 def _attend_once(q: Tensor, kv: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
     """Attends from one position. The heads that share a key stand where positions would, so nothing is repeated."""
     grouped_q = q.reshape(1, kv.shape[1], -1, q.shape[2])  # [1, key heads, heads for each key, head width]
@@ -130,8 +121,14 @@ def _attend_once(q: Tensor, kv: Tensor, mask: Tensor | None, scale: float | None
 
 
 def _attend_many(q: Tensor, kv: Tensor, scale: float | None) -> Tensor:
-    k, v = (heads_first(repeat_kv(each.transpose(0, 1), q.shape[1])) for each in kv)
-    past = kv.shape[2] - len(q)
-    mask = q.new_ones(len(q), kv.shape[2], dtype=torch.bool).tril(past) if past else None
-    output = scaled_dot_product_attention(heads_first(q), k, v, mask, is_causal=not past, scale=scale)
-    return output[0].transpose(0, 1)
+    """Attends from the newest positions of a cache, causally."""
+    positions, heads, _ = q.shape
+    _, kv_heads, length, _ = kv.shape
+    if length == positions:  # the quickest kernels take no mask but this one
+        k, v = (heads_first(repeat_kv(each.transpose(0, 1), heads)) for each in kv)
+        return scaled_dot_product_attention(heads_first(q), k, v, is_causal=True, scale=scale)[0].transpose(0, 1)
+    # The heads that share a key stand as further positions, so that the earlier turns' keys are not repeated.
+    grouped_q = q.transpose(0, 1).reshape(1, kv_heads, -1, q.shape[2])
+    mask = q.new_ones(positions, length, dtype=torch.bool).tril(length - positions).repeat(heads // kv_heads, 1)
+    output = scaled_dot_product_attention(grouped_q, *kv.chunk(2), mask, scale=scale)
+    return output.reshape(heads, positions, -1).transpose(0, 1)

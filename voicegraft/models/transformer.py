@@ -53,11 +53,11 @@ def normalise(states: Tensor) -> Tensor:
     return rms_norm(states, states.shape[-1:], eps=1e-6)
 
 
-def rotary_cos_sin(positions: Tensor, head_width: int) -> tuple[Tensor, Tensor]:
+def rotary_cos_sin(positions: Tensor, head_width: int, base: float = ROTARY_BASE) -> tuple[Tensor, Tensor]:
     """Returns the factors of `apply_rotary_emb`, each [positions, 1, 1, head width]: (cos, cos) and (-sin, sin)."""
     # Computed here, not kept in a buffer, so that casting the module to bf16 cannot round the frequencies.
     exponents = torch.arange(0, head_width, 2, device=positions.device, dtype=torch.float32) / head_width
-    angles = positions[:, None, None, None] * ROTARY_BASE**-exponents
+    angles = positions[:, None, None, None] * base**-exponents
     cos = angles.cos()
     sin = angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)

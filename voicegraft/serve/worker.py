@@ -1,13 +1,14 @@
 """The one thread that runs the model, for the page and the API alike."""
 
 import asyncio
+import ctypes
 import logging
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,8 @@ from voicegraft.generation.scheduler import RunningBatch
 from voicegraft.serve.limits import Limits, Refusal
 
 T = TypeVar("T")
+OMP_PAUSE_SOFT = 1  # from omp.h
+GATHER_SECONDS = 0.004  # an idle model waits so long for a further request, so that a burst shares its first step
 BUSY = "The server is busy. Try again in a moment."
 
 
@@ -54,6 +57,7 @@ class Worker:
                     next(chunk for chunk in chunks if not isinstance(chunk, TextChunk))
                     return
 
+        _end_own_helper_threads()
         self._thread.submit(begin_a_reply).result()
 
     async def run(self, job: Generator[T | None], stop: threading.Event) -> AsyncGenerator[T]:
@@ -92,11 +96,22 @@ class Worker:
         """Runs until no job is left. Earlier jobs go first, so an interrupted one ends before its successor begins."""
         jobs: list[_Job] = []
         while jobs or not self._arrivals.empty():
-            while not self._arrivals.empty():
-                jobs.append(self._arrivals.get())
+            patience = 0 if jobs else GATHER_SECONDS
+            with suppress(Empty):
+                while True:
+                    jobs.append(self._arrivals.get(timeout=patience))
             jobs = [job for job in jobs if _advance(job)]
-            if self.batch:
-                self.batch.step()
+            self.batch.step()
+
+
+def _end_own_helper_threads() -> None:
+    """Ends the OpenMP threads that loading the model started for the calling thread.
+
+    The model's thread gets its own. With more of them than cores, OpenMP sleeps between operators, which slows a
+    step on a CPU by a third.
+    """
+    with suppress(AttributeError):  # a torch that was built without OpenMP
+        ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
 
 
 def _advance(job: _Job) -> bool:

@@ -1,7 +1,7 @@
 """What every codec provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,6 +11,8 @@ from torch import Tensor
 from voicegraft.audio import Audio
 from voicegraft.component import Component
 from voicegraft.errors import VoicegraftError, require_positive, require_range
+
+PushMany = Callable[[Sequence["SoundStream"], Sequence[Tensor]], Sequence[Iterable[Audio]]]
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,15 @@ class SoundStream:
         self._held.append(tokens)
         yield from ()
 
+    @property
+    def push_many(self) -> PushMany:
+        """Pushes to each of several streams. Those whose `push_many` is the same function are pushed to together."""
+        return _push_each
+
     def finish(self) -> Iterator[Audio]:
         if self._held:
             yield self._codec.decode(torch.cat(self._held))
+
+
+def _push_each(streams: Sequence[SoundStream], tokens: Sequence[Tensor]) -> list[Iterator[Audio]]:
+    return [stream.push(each) for stream, each in zip(streams, tokens, strict=True)]

@@ -10,7 +10,7 @@ from voicegraft.component import Spec
 from voicegraft.errors import VoicegraftError
 from voicegraft.speech_codecs.base import SoundStream
 from voicegraft.speech_codecs.mimi_convolutions import MimiConvolutions
-from voicegraft.speech_codecs.mimi_streaming import MimiStream, StreamingDecoder
+from voicegraft.speech_codecs.mimi_streaming import MimiStream, Past, StreamingDecoder
 from voicegraft.speech_codecs.pretrained_codec import PretrainedCodec
 
 if TYPE_CHECKING:
@@ -75,8 +75,8 @@ class MimiCodec(PretrainedCodec):
             return self.model.encode(waveforms, num_quantizers=self.codebooks).audio_codes
 
     def _decode(self, codes: Tensor) -> Tensor:
-        stream = MimiStream(self, self._decoder)
-        return torch.cat([stream.sound_of(piece) for piece in codes.split(FRAMES_AT_ONCE, dim=2)])
+        past = Past()
+        return torch.cat([self._decoder.sounds([piece], [past])[0] for piece in codes[0].split(FRAMES_AT_ONCE, dim=1)])
 
     def to(self, device: torch.device) -> None:
         super().to(device)
@@ -84,7 +84,7 @@ class MimiCodec(PretrainedCodec):
 
     @cached_property
     def _decoder(self) -> StreamingDecoder:
-        return StreamingDecoder(self.model)
+        return StreamingDecoder(self, self.model)
 
     def open_stream(self) -> SoundStream:
         return MimiStream(self, self._decoder)
