@@ -4,7 +4,8 @@ python benchmarks/frozen_or_lora.py SHARDS WORK_DIR [--only frozen lora every_k]
 
 SHARDS holds the assistant's `train` and `test`. Three runs train the post-decoder of spelling.yaml with its pointer:
 over the frozen backbone, over one that trains through LoRA, and over the frozen one at k = 1, 2 and 4 equally.
-The same command continues after an interruption.
+The same command continues after an interruption. With `--only`, runs can go side by side; a last call without it
+prints the whole table.
 """
 
 import argparse
@@ -28,15 +29,21 @@ from voicegraft.generation import load_model
 
 HERE = Path(__file__).parent
 SYSTEM = "Answer in one short sentence."
-QUESTIONS = 48
+QUESTIONS = 80
+REPLY_TOKENS = 32  # so small a model often ignores the system prompt, and training has few longer replies
+MEASURES = ("speech_wer", "text_preserved")
 SHARED = [f"--config={HERE / 'spelling.yaml'}", "--model.pointer_bytes=21", "--model.history_scale=20"]
-SHARED += [f"--model.system={SYSTEM}", "--stages.mtp.steps=700", "--data.turns_per_dialogue=1", "--data.val=null"]
+SHARED += [f"--model.system={SYSTEM}", "--data.turns_per_dialogue=1", "--data.val=null"]
 SHARED += ["--model.tap_cache.max_gigabytes=0"]
 RUNS = {
     "frozen": [],
     "lora": ["--model.lora={rank: 16, target_modules: [q_proj, v_proj]}", "--stages.mtp.lr_scale={adapters: 0.25}"],
     # A reply takes 2.3 times the steps here, on average, so rows are longer by that much and hold as many replies.
-    "every_k": ["--stages.mtp.block_sizes={1: 1, 2: 1, 4: 1}", "--data.row_audio_steps=2800"],
+    "every_k": [
+        "--stages.mtp.block_sizes={1: 1, 2: 1, 4: 1}",
+        "--data.row_audio_steps=2800",
+        "--stages.mtp.steps=2400",
+    ],
 }
 
 
@@ -82,10 +89,28 @@ def measured(name: str, shards: Path, work: Path) -> dict[str, Any]:
         "paragraphs": losses.tolist(),
     }
     for k in (1, 2, 4) if name == "every_k" else (4,):
-        options = [f"--data={questions}", f"--k={k}", "--timed=0", f"--out={run / f'k{k}.json'}", "--json"]
-        scores = json.loads(voicegraft("evaluate", run, *options))
-        figures[f"k{k}"] = {key: with_interval(scores, key) for key in ("speech_wer", "text_preserved", "unfinished")}
+        options = [f"--data={questions}", f"--k={k}", f"--max_reply_tokens={REPLY_TOKENS}", "--timed=0"]
+        scores = json.loads(voicegraft("evaluate", run, *options, f"--out={run / f'k{k}.json'}", "--json"))
+        figures[f"k{k}"] = {key: with_interval(scores, key) for key in MEASURES}
     return figures
+
+
+def paired(first: Path, second: Path) -> dict[str, Any]:
+    """Returns the second evaluation's figures less the first's, question by question."""
+    measures = json.loads(voicegraft("compare", first, second, "--json"))["measures"]
+    return {key: [measures[key]["difference"], *measures[key]["interval"]] for key in MEASURES}
+
+
+def findings(shards: Path, work: Path, names: list[str]) -> dict[str, Any]:
+    table: dict[str, Any] = {name: measured(name, shards, work) for name in names}
+    losses = {name: np.array(figures.pop("paragraphs")) for name, figures in table.items()}
+    if losses.keys() >= {"frozen", "lora"}:
+        rises = losses["lora"] - losses["frozen"] * [1, 0]
+        table["lora_less_frozen"] = paired(work / "frozen" / "k4.json", work / "lora" / "k4.json")
+        table["lora_less_frozen"]["text_loss"] = [ratio(rises.sum(axis=0)), *bootstrap(rises)]
+    for k in (1, 2) if "every_k" in table else ():
+        table[f"k{k}_less_k4"] = paired(work / "every_k" / "k4.json", work / "every_k" / f"k{k}.json")
+    return table
 
 
 if __name__ == "__main__":
@@ -94,9 +119,4 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path, metavar="WORK_DIR")
     parser.add_argument("--only", nargs="+", choices=list(RUNS), default=list(RUNS))
     given = parser.parse_args()
-    table = {name: measured(name, given.shards, given.work) for name in given.only}
-    losses = {name: np.array(figures.pop("paragraphs")) for name, figures in table.items()}
-    if losses.keys() >= {"frozen", "lora"}:
-        rises = losses["lora"] - losses["frozen"] * [1, 0]
-        table["text_loss_lora_less_frozen"] = [ratio(rises.sum(axis=0)), *bootstrap(rises)]
-    print(json.dumps(table, indent=1))
+    print(json.dumps(findings(given.shards, given.work, given.only), indent=1))

@@ -34,6 +34,8 @@ TURNS = 6
 SHUFFLES = 4
 TAP = 25  # of the runs that are scored by turn and by k
 SWEPT_LAYERS = (3, 8, 12, 16, 20, 25, 30)
+# A reply then takes more steps, so rows are longer and hold as many replies.
+EVERY_K = ("--stages.mtp.block_sizes={1: 1, 2: 1, 4: 1}", "--data.row_audio_steps=2560")
 SHORT_STAGES = ("--stages.next_token.steps=50", "--stages.mtp.steps=350", "--trainer.val_check_interval=400")
 
 
@@ -84,6 +86,7 @@ def train(work: Path) -> None:
 
     fit("reset", "train", f"--model.tap_layer={TAP}")
     fit("no_reset", "train", f"--model.tap_layer={TAP}", "--model.audio_reset=false")
+    fit("every_k", "train", f"--model.tap_layer={TAP}", *EVERY_K)
     fit("cka", "train", "--trainer.max_steps=1")
     for layer in sorted({*SWEPT_LAYERS, chosen_layer(work)}):
         fit(f"layer-{layer}", "train_once", *SHORT_STAGES, f"--model.tap_layer={layer}")
@@ -146,6 +149,9 @@ def findings(work: Path) -> dict[str, Any]:
     shown = ("speech_wer", "first_audio_seconds", "speech_tokens_per_second", "real_time_factor")
     return turns | {
         "by_k": {k: {name: with_interval(summary, name) for name in shown} for k, summary in by_k.items()},
+        "wer_by_k_trained_equally": {
+            k: with_interval(evaluated(work, "every_k", "first_turns", k)["summary"], "speech_wer") for k in by_k
+        },
         "cka_choice": chosen_layer(work),
         "by_layer": by_layer(work),
     }

@@ -22,9 +22,8 @@ from voicegraft.datamodules.mixing import Mix, require_valid_weights
 from voicegraft.datamodules.packing import Size
 from voicegraft.datamodules.sources import Source, known_sources, named_sources, require_same_sources
 from voicegraft.datamodules.transforms import Transform, described
-from voicegraft.defaults import DEFAULT_JUDGE
+from voicegraft.defaults import DEFAULT_JUDGE, Match
 from voicegraft.errors import VoicegraftError, require_range
-from voicegraft.evaluation.matching import Match
 from voicegraft.names import language_code
 from voicegraft.speech_codecs import CodecIdentity
 from voicegraft.training import trainer_settings

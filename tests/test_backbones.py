@@ -215,6 +215,20 @@ def test_a_whisper_reply_has_a_leading_space_only_where_decoding_writes_one(lang
     assert backbone.reply_ids(text)[:-1] == backbone.processor.tokenizer.encode(written, add_special_tokens=False)
 
 
+@torch.no_grad()
+def test_a_clip_that_joins_a_batch_of_whisper_gets_the_logits_of_the_models_own_pass(whisper):
+    prompts = [whisper.prompt(Turn("user", clip=Clip.from_audio(tone(seconds))), None, True) for seconds in (1, 3)]
+    word = Passage.of(whisper.reply_ids("red")[:1], Modality.REPLY)
+    streams = [whisper.open_stream() for _ in prompts]
+    feed = whisper.feeder(1)
+    feed(streams[:1], prompts[:1])
+    _, logits = feed(streams, [word, prompts[1]])
+    for found, read in zip(logits, [Passage.join([prompts[0], word]), prompts[1]], strict=True):
+        features = whisper.features(read.clips[0].audio)
+        wanted = whisper.model(features, decoder_input_ids=torch.tensor([read.token_ids])).logits[0, -1]
+        torch.testing.assert_close(found[found.isfinite()], wanted[found.isfinite()], atol=2e-3, rtol=0)
+
+
 def test_whispers_language_is_read_as_meant(whisper):
     user = Turn("user", clip=Clip.from_audio(tone()))
     assert WhisperBackbone(language="en-US").prompt(user, None, True) == whisper.prompt(user, None, True)

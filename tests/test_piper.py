@@ -46,7 +46,7 @@ def test_another_precision_and_another_network_are_refused_by_name(tmp_path):
     with pytest.raises(VoicegraftError, match="precision must be 32-true or bf16-mixed"):
         PiperTextToSpeech("fp8")
     model = onnx.load(voice_files(VOICE)[0])
-    model.graph.node[-2].op_type = "Softsign"
+    next(node for node in reversed(model.graph.node) if node.op_type == "Tanh").op_type = "Softsign"
     onnx.save(model, tmp_path / "odd.onnx")
     shutil.copy(voice_files(VOICE)[1], tmp_path / "odd.onnx.json")
     assert PiperTextToSpeech().say(TEXT, str(tmp_path / "odd.onnx"), steady=False).seconds > 0.5

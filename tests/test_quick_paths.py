@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+import threading
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from tests.support.speech_models import prime_model
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation import ReplyOptions
 from voicegraft.kernels import attention, cpu_attention, cross_entropy, prepacked, self_check
+from voicegraft.kernels.cores import map_on_cores
 from voicegraft.kernels.cross_entropy import TokenScores
 from voicegraft.lightning_modules.losses import LossTable
 
@@ -269,3 +271,21 @@ def test_the_benchmark_runs_and_its_baselines_compute_what_we_do():
     report = json.loads(launch(command).splitlines()[-1])
     ratios = [f"{part}_{measure}" for part in parts[:4] for measure in ("speedup", "over_tidy")]
     assert all(report[f"{name}_spread"]["least"] > 0 for name in (*ratios, "loader_ratio"))
+
+
+def test_work_on_separate_cores_keeps_its_order_and_the_callers_settings():
+    def settings(number):
+        dtype = (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+        return number, threading.get_ident() != caller, torch.get_num_threads(), torch.is_grad_enabled(), dtype
+
+    caller = threading.get_ident()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            assert map_on_cores(settings, range(5)) == [(number, True, 1, False, torch.bfloat16) for number in range(5)]
+        with pytest.raises(ZeroDivisionError):
+            map_on_cores(lambda number: 1 / number, [1, 0])
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(threads)

@@ -1,8 +1,12 @@
 """Defaults and names that `--help` shows. They stand apart from their users, which take seconds to import."""
 
+from typing import Literal
+
+Match = Literal["exact", "last_word", "contains"]
+
 DEFAULT_JUDGE = "openai/whisper-base"
 DEFAULT_SHARD_SIZE = 2000
-MATCHES = ("exact", "last_word", "contains")
+REPLY_TOKENS = 400
 EXCHANGE_ROLES = ("id", "prompt", "user_audio", "transcript", "reply", "reply_audio", "reply_tokens", "speaker")
 COLUMN_ROLES = ("audio", "text", "tokens", *EXCHANGE_ROLES, "answers", "translation", "start", "end", "duration")
 BUILT_IN_CODECS = {

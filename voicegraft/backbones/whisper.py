@@ -18,6 +18,7 @@ from voicegraft.backbones.whisper_decoding import WhisperStream, step
 from voicegraft.corpus.dialogue import Clip, Turn
 from voicegraft.errors import UnusableSample, VoicegraftError
 from voicegraft.kernels.attention import SCOPE, Spans, on_device
+from voicegraft.kernels.cores import map_on_cores
 from voicegraft.kernels.prepacked import PrepackedCopies
 from voicegraft.kernels.stepper import Capture
 from voicegraft.models.scoped_lm import use_our_attention
@@ -34,6 +35,10 @@ MOST_TOKENS_A_SECOND = 12  # past this Whisper is looping, not transcribing
 # Whisper puts no space before a text in these languages, even before digits or Latin letters, nor before these scripts.
 UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "my"})
 UNSPACED_SCRIPTS = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "MYANMAR", "KHMER", "TIBETAN")
+
+
+def _contiguous_states(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (inputs[0].contiguous(), *inputs[1:])
 
 
 class WhisperBackbone(Backbone):
@@ -71,6 +76,8 @@ class WhisperBackbone(Backbone):
 
         model = load_weights(WhisperForConditionalGeneration, self.name, self.revision, weight_dtype(self.dtype))
         use_our_attention(model)
+        # The convolutions leave the states transposed, and every later sum and norm would pay for that.
+        model.model.encoder.layers[0].register_forward_pre_hook(_contiguous_states)
         return model
 
     @cached_property
@@ -171,12 +178,14 @@ class WhisperBackbone(Backbone):
 
     def _encode(self, audios: Sequence[Audio]) -> Tensor:
         size = WINDOWS_A_PASS[self.device.type]
-        encoded = []
-        for first in range(0, len(audios), size):
-            features = self.features(*audios[first : first + size])
+        batches = [self.features(*audios[first : first + size]) for first in range(0, len(audios), size)]
+        encoder = self.model.model.encoder
+
+        def encode(features: Tensor) -> Tensor:
             whole_window = {SCOPE: Spans([features.shape[2] // 2], self.device, causal=False)} if size == 1 else {}
-            encoded.append(self.model.model.encoder(features, **whole_window)[0])
-        return torch.cat(encoded)
+            return encoder(features, **whole_window)[0]
+
+        return torch.cat(map_on_cores(encode, batches) if self.device.type == "cpu" else list(map(encode, batches)))
 
     @torch.no_grad()
     def speech_mean(self, clip: Clip) -> Tensor:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from voicegraft import defaults
 from voicegraft.cli.argument_types import (
@@ -86,7 +86,7 @@ def _synthesize(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max_reply_tokens", type=positive_integer, default=256, help="longer replies are dropped")
     parser.add_argument(
-        "--batch_size", type=positive_integer, default=32, help="rows that are written or judged at once (default: 32)"
+        "--batch_size", type=positive_integer, default=32, help="rows that are made at once (default: 32)"
     )
     _add_device_argument(parser)
 
@@ -143,7 +143,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--limit", type=positive_integer, help="score only the first dialogues of each --data")
     parser.add_argument(
-        "--match", choices=defaults.MATCHES, help="what makes an answer correct (default: data.test_match)"
+        "--match", choices=get_args(defaults.Match), help="what makes an answer correct (default: data.test_match)"
     )
     parser.add_argument("--judge", help="a Whisper or CTC model (default: data.judge)")
     parser.add_argument("--language", help="the code of the replies' language (default: data.language)")
@@ -234,6 +234,12 @@ def _add_reply_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
     parser.add_argument(
         "--system", type=valid_text, metavar="TEXT", help="for dialogues that have none (default: the model's own)"
+    )
+    parser.add_argument(
+        "--max_reply_tokens",
+        type=positive_integer,
+        default=defaults.REPLY_TOKENS,
+        help="a longer text is cut off (default: %(default)s)",
     )
     parser.add_argument("--dtype", type=weight_type, help="float32 or bfloat16 (default: bfloat16 on a GPU)")
     _add_codec_argument(parser, "the model's own codec, if its decoder needs setting up")

@@ -100,6 +100,7 @@ def reply_options(options: argparse.Namespace, model: SpeechModel) -> ReplyOptio
         system=options.system,
         speech_sampling=sampling,
         seed=options.seed,
+        max_text_tokens=options.max_reply_tokens,
     )
     model.conversation(settings)  # refuses those that do not suit the model
     return settings

@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         out=options.out,
         settings=repr([getattr(options, name) for name in DECISIVE]),
         share=share,
-        batch_size=options.batch_size if voicer.write_replies or voicer.vet else 1,
+        batch_size=options.batch_size if voicer.write_replies or voicer.vet or voicer.engine.is_thread_safe else 1,
     )
     return asdict(job.run())
 

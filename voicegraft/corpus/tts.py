@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 class TextToSpeech(Component, ABC):
     """An engine that speaks a text in a named voice."""
 
+    is_thread_safe = False  # if so, `synthesize` calls `say` on every core at once
+
     @abstractmethod
     def say(self, text: str, voice: str, steady: bool) -> Audio:
         """`steady` asks for the same sound each time, which makes a reply voice easier to learn."""
@@ -28,6 +31,8 @@ class TextToSpeech(Component, ABC):
 
 class PiperTextToSpeech(TextToSpeech):
     """Speaks with Piper. A voice is an `.onnx` file or a name in `rhasspy/piper-voices`: `en_US-ljspeech-medium`."""
+
+    is_thread_safe = True
 
     def __init__(self, precision: Literal["32-true", "bf16-mixed"] | None = None) -> None:
         """`bf16-mixed` is twice as quick on a processor that has bf16, and adds a little noise.
@@ -43,11 +48,13 @@ class PiperTextToSpeech(TextToSpeech):
             raise VoicegraftError('Piper is an extra. Install it with: pip install ".[piper]"') from error
         self._piper = piper
         self._voices: dict[tuple[str, bool], piper.PiperVoice] = {}
+        self._loading: dict[str, threading.Lock] = {}
 
     def say(self, text: str, voice: str, steady: bool) -> Audio:
         in_bf16 = self.precision == "bf16-mixed" if self.precision else not steady and cpu_has_bf16()
-        if (voice, in_bf16) not in self._voices:
-            self._voices[voice, in_bf16] = self._load(*voice_files(voice), in_bf16)
+        with self._loading.setdefault(voice, threading.Lock()):
+            if (voice, in_bf16) not in self._voices:
+                self._voices[voice, in_bf16] = self._load(*voice_files(voice), in_bf16)
         model = self._voices[voice, in_bf16]
         noise = 0.0 if steady else None
         settings = self._piper.SynthesisConfig(noise_scale=noise, noise_w_scale=noise)
@@ -61,10 +68,8 @@ class PiperTextToSpeech(TextToSpeech):
 
         from voicegraft.corpus.piper_decoder import SplitSession, UnknownLayout
 
-        # Left alone, each rank would start a thread on every core, and they would spin against each other and torch's.
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.intra_op_num_threads = 1  # since each core speaks a text of its own
         try:
             session = SplitSession(model, options, torch.bfloat16) if in_bf16 else None
         except UnknownLayout:

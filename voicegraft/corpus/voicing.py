@@ -12,6 +12,7 @@ from voicegraft.corpus.records import BadField, Message, Record
 from voicegraft.corpus.spoken_text import spoken_text
 from voicegraft.corpus.tts import TextToSpeech
 from voicegraft.errors import UnusableSample
+from voicegraft.kernels.cores import map_on_cores
 from voicegraft.seeding import seeded_random
 
 # Codecs garble speech that starts at the first sample or reaches full scale.
@@ -50,15 +51,25 @@ class Voicer:
                 if turn < len(record.messages) and number not in errors
             }
             written = self._missing_replies(due, voiced)
-            for number, message in due.items():
-                try:
-                    if isinstance(content := written.get(number, message.content), UnusableSample):
-                        raise BadField("content", str(content))
-                    voiced[number].append(self._voice(replace(message, content=content), records[number].id))
-                except BadField as error:
-                    errors[number] = error
+            turns = [(message, written.get(number), records[number].id) for number, message in due.items()]
+            outcomes = map_on_cores(self._attempt, turns) if self.engine.is_thread_safe else map(self._attempt, turns)
+            for number, outcome in zip(due, outcomes, strict=True):
+                if isinstance(outcome, BadField):
+                    errors[number] = outcome
+                else:
+                    voiced[number].append(outcome)
             errors |= self._misheard({number: voiced[number][-1] for number in due if number not in errors})
         return [errors.get(number, messages) for number, messages in enumerate(voiced)]
+
+    def _attempt(self, turn: tuple[Message, str | UnusableSample | None, str]) -> VoicedMessage | BadField:
+        """Takes a message, the reply that was written for it if any, and its dialogue's id."""
+        message, written, dialogue_id = turn
+        if isinstance(written, UnusableSample):
+            return BadField("content", str(written))
+        try:
+            return self._voice(message if written is None else replace(message, content=written), dialogue_id)
+        except BadField as error:
+            return error
 
     def _misheard(self, latest: dict[int, VoicedMessage]) -> dict[int, BadField]:
         made = {number: (each.said, each.audio) for number, each in latest.items() if each.said and each.audio}

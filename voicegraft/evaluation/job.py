@@ -20,10 +20,11 @@ from voicegraft.component import to_plain
 from voicegraft.console import progress, say
 from voicegraft.corpus.shard_reader import ShardReader, ShardSet
 from voicegraft.corpus.sharing import JobLock, Share
+from voicegraft.defaults import Match
 from voicegraft.errors import VoicegraftError
 from voicegraft.evaluation.judge import Judge
 from voicegraft.evaluation.llm_judge import LLMJudge
-from voicegraft.evaluation.matching import Match, words_of
+from voicegraft.evaluation.matching import references_of, words_of
 from voicegraft.evaluation.naturalness import NaturalnessPredictor
 from voicegraft.evaluation.outputs import Outputs, Part, read_details, require_own_outputs
 from voicegraft.evaluation.replying import Answered, Case, Skipped, answer, time_first_reply
@@ -208,7 +209,7 @@ class Evaluation:
 
     def _unscorable(self, case: Case) -> Skipped | None:
         for _, reply in case.dialogue.exchanges:
-            references = reply.answers or list(filter(None, [reply.content]))
+            references = references_of(reply.answers, reply.content)
             if references and not any(words_of(each, self.judge.normalise) for each in references):
                 return Skipped(
                     id=case.dialogue.id, turn=1, reason="nothing is left of a reference once it is normalised"

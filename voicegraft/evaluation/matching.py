@@ -3,16 +3,20 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Literal
 
+from voicegraft.defaults import Match
 from voicegraft.evaluation.choices import FINDERS, as_choice
 from voicegraft.evaluation.normalising import UNSPACED_LANGUAGES, Normaliser
 
-Match = Literal["exact", "last_word", "contains"]
 # Whisper's rules drop these signs, and keep them if they are spelt out.
 SPELT_SIGNS = {r"(?<!\w)[-\u2212](?=\$?\d)": "minus ", r"(?<=[A-Za-z])\+\+": "plusplus", r"(?<=[A-Za-z])#": "sharp"}
 HAN_NUMERALS = "〇零一二两三四五六七八九十百千万亿"
 NUMBER = r"-?\d+(?:\.\d+)?"
+
+
+def references_of(answers: Sequence[str], reference: str | None) -> list[str]:
+    """Returns what a reply is scored against: the turn's listed answers, or else its own text if it has one."""
+    return list(answers or filter(None, [reference]))
 
 
 def is_correct(reply: str, answers: Sequence[str], match: Match, normalise: Normaliser) -> bool:

@@ -7,20 +7,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from voicegraft.audio import Audio
 from voicegraft.corpus.batch_cache import BatchCache
+from voicegraft.defaults import Match
 from voicegraft.evaluation.judge import Judge
 from voicegraft.evaluation.llm_judge import LLMJudge, Question, parse_verdict
-from voicegraft.evaluation.matching import Match, is_correct
+from voicegraft.evaluation.matching import is_correct, references_of
 from voicegraft.evaluation.measures import Counts, bleu_counts, character_errors, word_errors
 from voicegraft.evaluation.naturalness import NaturalnessPredictor
 from voicegraft.evaluation.replying import Answered
 from voicegraft.files import atomic_write
 from voicegraft.generation import SpeechModel
 
-Tokens = tuple[int, ...]
+
+class Speech(NamedTuple):
+    """Speech tokens that are to be heard."""
+
+    tokens: tuple[int, ...]
+    transcript: str | None  # if the judge has written it before
 
 
 class Heard(NamedTuple):
@@ -60,7 +65,7 @@ def count(result: TurnResult, judge: Judge, match: Match) -> dict[str, Counts]:
     counts: dict[str, Counts] = {"unfinished": (result.stop_reason != "end", 1)}
     if result.text_preserved is not None:
         counts["text_preserved"] = (result.text_preserved, 1)
-    if references := result.answers or list(filter(None, [result.reference])):
+    if references := references_of(result.answers, result.reference):
         counts["text_bleu"] = bleu_counts(result.text, references, language)
         counts["text_accuracy"] = (is_correct(result.text, references, match, judge.normalise), 1)
     if references and result.heard is not None:
@@ -117,7 +122,6 @@ class Scorer:
         """
         self._predictor = predictor
         self._floors = floors or {}
-        self._known: dict[Tokens, str] = {}
         self._model = model
         self._speaker = speaker
         self._judge = judge
@@ -127,32 +131,38 @@ class Scorer:
         self._heard = BatchCache(self._listen)  # short answers repeat
 
     def score(self, answers: Sequence[Answered]) -> list[TurnResult]:
-        self._known = {
-            _speech(answered)["reference"]: self._floors[answered.case.number, answered.turn]
-            for answered in answers
-            if (answered.case.number, answered.turn) in self._floors and "reference" in _speech(answered)
-        }
-        heard = self._heard.fetch(tokens for answered in answers for tokens in _speech(answered).values())
+        speeches = [self._speech(answered) for answered in answers]
+        heard = self._heard.fetch(speech for each in speeches for speech in each.values())
         return [
-            self._result(answered, {name: heard[tokens] for name, tokens in _speech(answered).items()})
-            for answered in answers
+            self._result(answered, {name: heard[speech] for name, speech in each.items()})
+            for answered, each in zip(answers, speeches, strict=True)
         ]
 
-    def _listen(self, sounds: list[Tokens]) -> list[Heard]:
+    def _speech(self, answered: Answered) -> dict[str, Speech]:
+        if not answered.reply.spoken:
+            return {}
+        speech = {"reply": Speech(tuple(answered.reply.speech_tokens.tolist()), transcript=None)}
+        if (tokens := answered.reference.tokens) is not None:
+            speech["reference"] = Speech(
+                tuple(tokens.tolist()), self._floors.get((answered.case.number, answered.turn))
+            )
+        return speech
+
+    def _listen(self, speeches: list[Speech]) -> list[Heard]:
         # The codec is loaded only if there is speech.
         audios = [
-            self._model.codec.in_voice(self._speaker).decode(torch.tensor(tokens, dtype=torch.long))
-            for tokens in sounds
+            self._model.codec.in_voice(self._speaker).decode(torch.tensor(speech.tokens, dtype=torch.long))
+            for speech in speeches
         ]
-        pairs = list(zip(sounds, audios, strict=True))
-        fresh = iter(self._judge.transcribe([audio for tokens, audio in pairs if tokens not in self._known]))
+        pairs = list(zip(speeches, audios, strict=True))
+        fresh = iter(self._judge.transcribe([audio for speech, audio in pairs if speech.transcript is None]))
         return [
             Heard(
                 audio,
-                transcript=self._known[tokens] if tokens in self._known else next(fresh),
+                transcript=next(fresh) if speech.transcript is None else speech.transcript,
                 naturalness=self._predictor.score(audio) if self._predictor and len(audio.samples) else None,
             )
-            for tokens, audio in pairs
+            for speech, audio in pairs
         ]
 
     def _result(self, answered: Answered, heard: dict[str, Heard]) -> TurnResult:
@@ -190,8 +200,3 @@ class Scorer:
                     partial.write_bytes(audio.encode("flac"))
                 result.audio[name] = f"{self._folder.name}/{file.name}"
         return result
-
-
-def _speech(answered: Answered) -> dict[str, Tokens]:
-    sounds: dict[str, Tensor | None] = {"reply": answered.reply.speech_tokens, "reference": answered.reference.tokens}
-    return {name: tuple(each.tolist()) for name, each in sounds.items() if each is not None and answered.reply.spoken}

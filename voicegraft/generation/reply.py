@@ -7,6 +7,7 @@ from typing import Literal
 from torch import Tensor
 
 from voicegraft.audio import Audio
+from voicegraft.defaults import REPLY_TOKENS
 from voicegraft.errors import VoicegraftError
 from voicegraft.generation.sampling import Sampling
 
@@ -24,7 +25,7 @@ class ReplyOptions:
     text_sampling: Sampling = field(default_factory=Sampling)
     speech_sampling: Sampling | None = None  # defaults to the recipe's
     seed: int = 0
-    max_text_tokens: int = 400
+    max_text_tokens: int = REPLY_TOKENS
     max_seconds: float = 150.0
 
     def __post_init__(self) -> None:

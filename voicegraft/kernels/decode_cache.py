@@ -130,5 +130,6 @@ def _attend_many(q: Tensor, kv: Tensor, scale: float | None) -> Tensor:
     # The heads that share a key stand as further positions, so that the earlier turns' keys are not repeated.
     grouped_q = q.transpose(0, 1).reshape(1, kv_heads, -1, q.shape[2])
     mask = q.new_ones(positions, length, dtype=torch.bool).tril(length - positions).repeat(heads // kv_heads, 1)
-    output = scaled_dot_product_attention(grouped_q, *kv.chunk(2), mask, scale=scale)
+    k, v = kv.chunk(2)
+    output = scaled_dot_product_attention(grouped_q, k, v, mask, scale=scale)
     return output.reshape(heads, positions, -1).transpose(0, 1)
