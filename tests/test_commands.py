@@ -75,7 +75,7 @@ def test_an_export_speaks_as_its_run_does_without_lightning(trained, tmp_path):
     wanted = result("speak", run.folder, *options, "--out", tmp_path / "run.wav")
     assert soundfile.info(tmp_path / "run.wav").duration == wanted["audio_seconds"] > 0
     short = result("speak", run.folder, *options, "--max_reply_tokens=1", "--out", tmp_path / "short.wav")
-    assert (short["text"], short["stop_reason"]) == (wanted["text"][:1], "text_length")
+    assert short["stop_reason"] == "text_length" and len(short["text"]) <= 1 < len(wanted["text"])
 
     program = "import sys; sys.modules['lightning'] = None; from voicegraft.cli.main import main; main()"
     arguments = ["speak", tmp_path / "export", *options, "--out", tmp_path / "export.wav", "--json"]

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
 
 from tests.support import command
 from tests.support.batch_jobs import BEEPS, TONES, Beeper
-from voicegraft.corpus.records import Message, Record
+from voicegraft.audio import Audio
+from voicegraft.corpus.records import BadField, Message, Record
 from voicegraft.corpus.shard_reader import ShardSet
 from voicegraft.corpus.spoken_text import spoken_text
 from voicegraft.corpus.voicing import Voicer
@@ -50,6 +52,27 @@ def test_the_judge_compares_with_what_was_spoken():
         [Record("1", (Message("user", "*Hi* 👋"), Message("assistant", "See [this](https://example.org).")))]
     )
     assert judged == ["Hi", "See this."]
+
+
+def test_a_user_who_is_misheard_starts_again_in_another_voice_and_a_reply_does_not():
+    class Voices(Beeper):
+        def say(self, text, voice, steady):
+            return Audio(torch.ones(800), {"clear": 8000, "mumbling": 16000, "reply": 24000}[voice])
+
+    def vet(texts, audios):
+        pairs = zip(texts, audios, strict=True)
+        is_garbled = [text == "Never" or (text, audio.rate) == ("Short", 16000) for text, audio in pairs]
+        return [BadField("content", "garbled") if each else None for each in is_garbled]
+
+    def dialogues(*texts):
+        messages = tuple(Message(role, text) for role, text in zip(["user", "assistant"] * 2, texts, strict=False))
+        return voicer.complete([Record(str(number), messages) for number in range(8)])
+
+    voicer = Voicer(engine=Voices(), reply_voice="reply", user_voices=["clear", "mumbling"], vet=vet)
+    assert {each[0].audio.rate for each in dialogues("Long", "Yes")} == {8000, 16000}
+    rates = {tuple(turn.audio.rate for turn in each) for each in dialogues("Long", "Yes", "Short", "Yes")}
+    assert rates == {(8000, 24000, 8000, 24000)}
+    assert {type(each) for each in [*dialogues("Never", "Yes"), *dialogues("Long", "Never")]} == {BadField}
 
 
 def test_shards_keep_the_written_text_beside_the_speech_of_the_spoken_one(tmp_path, capsys):
