@@ -119,7 +119,14 @@ def evaluate(tmp_path_factory):
     prepared(folder / "in", folder / "ifeval", "--format=questions")
     prepared(parquet(folder / "quiz.parquet", rows), folder / "quiz", "--format=questions")
     sources = [f"--data={folder / name}" for name in ("ifeval", "quiz")]
-    return ["evaluate", EXPORT, *sources, f"--judge={tiny_judge(folder / 'judge')}", "--timed=0"]
+    return [
+        "evaluate",
+        EXPORT,
+        *sources,
+        f"--judge={tiny_judge(folder / 'judge')}",
+        "--timed=0",
+        "--max_reply_tokens=6",
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -127,7 +134,7 @@ def short_replies(monkeypatch):
     from voicegraft.cli import options
 
     usual = options.ReplyOptions
-    monkeypatch.setattr(options, "ReplyOptions", lambda **given: usual(**given, max_text_tokens=6, max_seconds=0.4))
+    monkeypatch.setattr(options, "ReplyOptions", lambda **given: usual(**given, max_seconds=0.4))
 
 
 def test_replies_are_written_for_the_sets_own_scorers(evaluate, tmp_path, monkeypatch):
@@ -151,6 +158,19 @@ def test_replies_are_written_for_the_sets_own_scorers(evaluate, tmp_path, monkey
     files = result(*evaluate, "--replies_for=ultraeval")["replies"]
     assert [[row["id"] for row in rows(path)] for path in files[::2]] == [[0, 1, 2], [0, 2]]
     assert rows(files[0])[0] == {"type": "inference", "id": 0, "data": {"content": first["text"]}}
+
+
+def test_replies_for_a_scorer_are_refused_before_any_is_made_if_the_data_is_no_published_set(evaluate, tmp_path):
+    options = ["--data", corpus(tmp_path / "own", 1), "--replies_for=voicebench", "--out", tmp_path / "out/a.json"]
+    assert "needs the set's own columns" in refusal(*evaluate, *options)
+    assert not list(tmp_path.glob("out/*"))
+
+
+def test_a_manifests_answers_are_enough_for_a_reply(tmp_path):
+    turns = [{"role": "user", "content": "Where?"}, {"role": "assistant", "answers": ["Paris", "In France"]}]
+    (tmp_path / "own.jsonl").write_text(json.dumps({"messages": turns}))
+    (dialogue,) = prepared(tmp_path / "own.jsonl", tmp_path / "own")
+    assert (dialogue.turns[1].content, list(dialogue.turns[1].answers)) == ("Paris", ["Paris", "In France"])
 
 
 @pytest.fixture
@@ -257,6 +277,7 @@ def test_compare_gives_paired_differences_and_a_second_evaluation_reuses_the_flo
         "--data",
         corpus(tmp_path / "shards", 6),
         "--temperature=1",
+        "--max_reply_tokens=6",
     ]
     options.append("--naturalness=tests.support.probes.Loudness")
     one, other = (result(*options, f"--seed={seed}", "--out", tmp_path / f"{seed}.json") for seed in (1, 2))
@@ -290,5 +311,6 @@ def test_the_report_explains_itself_and_fits_a_phone(evaluate, tmp_path, page):
     page.get_by_text("What the measures and marks mean").click()
     labels = page.locator(".measure > span:first-child").all_inner_texts()
     assert labels and {*labels, "Wrote, Said", "Stop reason"} <= {*page.locator("#legend dt").all_inner_texts()}
+    assert page.locator("article", has_text="text wrong").count() == 2  # the open questions get no mark
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert page.locator("article td[dir]").first.bounding_box()["width"] > 300

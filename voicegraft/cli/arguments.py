@@ -66,14 +66,14 @@ def _synthesize(parser: argparse.ArgumentParser) -> None:
         "--voice",
         nargs="?",
         default="en_US-ljspeech-medium",
-        help="speaks the replies; name none to leave them as text",
+        help="speaks the replies; a bare --voice leaves them as text",
     )
     parser.add_argument(
         "--user_voices",
         nargs="*",
         default=["en_US-john-medium", "en_GB-cori-high"],
         metavar="VOICE",
-        help="one is drawn for each dialogue's user; name none to leave users' turns as text",
+        help="one is drawn for each dialogue's user; a bare --user_voices leaves users' turns as text",
     )
     parser.add_argument(
         "--max_wer", type=float, default=0.25, help="drop a dialogue if the judge mishears a turn more; inf keeps all"

@@ -21,7 +21,9 @@ def describe(result: dict[str, Any]) -> str:
     unpaired = f" {result['unpaired']} that only one of them has are left out." if result["unpaired"] else ""
     lines = [f"A is {result['a']}, and B is {result['b']}."]
     lines += [f"{result['paired']} turns are in both.{unpaired} A * marks an interval that excludes 0."]
-    lines += ["Times are of the timed replies alone, and change with the machine's load.", ""]
+    if "first_token_seconds" in result["measures"]:
+        lines.append("Times are of the timed replies alone, and change with the machine's load.")
+    lines.append("")
     lines.append(f"{'':<26}{'A':>9}{'B':>9}{'B - A':>9}  95% interval")
     for name, each in result["measures"].items():
         line = f"{name:<26}{each['a']:>9.3f}{each['b']:>9.3f}{each['difference']:>+9.3f}"

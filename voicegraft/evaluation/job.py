@@ -29,7 +29,7 @@ from voicegraft.evaluation.naturalness import NaturalnessPredictor
 from voicegraft.evaluation.outputs import Outputs, Part, read_details, require_own_outputs
 from voicegraft.evaluation.replying import Answered, Case, Skipped, answer, time_first_reply
 from voicegraft.evaluation.report import write_report
-from voicegraft.evaluation.scorer_files import write_scorer_files
+from voicegraft.evaluation.scorer_files import require_published, write_scorer_files
 from voicegraft.evaluation.scoring import Scorer, TurnResult, add_verdicts
 from voicegraft.evaluation.statistics import summarise
 from voicegraft.files import write_json
@@ -127,6 +127,10 @@ class Evaluation:
     def run(self, out: Path) -> dict[str, Any]:
         """Returns the summary, or nothing if another process is still at work or is the one to report it."""
         require_own_outputs(out)
+        for batch in self._batches if self.replies_for else ():  # before the slow part
+            if not batch.dialogues.start:
+                first = next(self._cases(batch))
+                require_published(first.dialogue.exchanges[0][1].published, first.source)
         outputs = Outputs(out, self.digest)
         if earlier := self._earlier(outputs):
             say(f"{out} already holds this evaluation. Delete it to score again.")

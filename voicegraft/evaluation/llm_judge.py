@@ -132,6 +132,6 @@ class RemoteLLMJudge(LLMJudge):
                 if isinstance(error, HTTPError) and error.code < 500 and error.code != 429:
                     break
         raise VoicegraftError(
-            f"The LLM judge at {self._url} failed: {failure}. Check --llm_judge and {KEY_VARIABLE}. The same command "
-            "continues."
+            f"The LLM judge at {self._url} failed: {failure}. Check --llm_judge_url, which often ends in /v1, "
+            f"--llm_judge and {KEY_VARIABLE}. The same command continues."
         )

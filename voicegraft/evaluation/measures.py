@@ -77,7 +77,7 @@ MEASURES = {
     ),
     "speech_cer": Measure("Speech CER against its own text", "Character error rate: as the WER, by characters."),
     "codec_floor_cer": Measure("The codec's floor, CER", "The floor of the CER."),
-    "naturalness": Measure("Naturalness", "The score that a network predicts listeners would give. Higher is better."),
+    "naturalness": Measure("Naturalness", "The score that a network predicts listeners would give, from 1 to 5."),
     "codec_floor_naturalness": Measure("Naturalness of the reference", "The same for the reference, after the codec."),
     "text_bleu": Measure("BLEU of the text", "How much of its wording the reference shares, from 0 to 1.", bleu),
     "speech_bleu": Measure("BLEU of the transcribed speech", "The same for what the judge heard.", bleu),

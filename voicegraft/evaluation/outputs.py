@@ -30,9 +30,11 @@ class Outputs:
     def __init__(self, details: Path, digest: str) -> None:
         self.details = details
         self.report = _report_path(details)
-        self.audio = details.with_name(f"{details.stem}.{digest}.audio")
-        self.replies = details.with_name(f"{details.stem}.{digest}.replies")
-        self._parts = details.with_name(f"{details.stem}.{digest}.parts")
+        # The digest keeps these apart from those of an evaluation that this one will replace.
+        stem = details.stem if details.stem.endswith(digest) else f"{details.stem}.{digest}"
+        self.audio = details.with_name(f"{stem}.audio")
+        self.replies = details.with_name(f"{stem}.replies")
+        self._parts = details.with_name(f"{stem}.parts")
         self.lock = self._parts / LOCK_NAME
 
     def read_part(self, number: int, checksums: dict[str, str | None]) -> Part | None:

@@ -25,15 +25,20 @@ def _ultraeval(published: dict[str, Any], reply: str) -> dict[str, Any]:
 FORMS: dict[str, Callable[[dict[str, Any], str], dict[str, Any]]] = {"voicebench": _voicebench, "ultraeval": _ultraeval}
 
 
+def require_published(row: object, source: str) -> None:
+    """Refuses a turn that does not carry its row as the test set has it."""
+    if not row:
+        raise VoicegraftError(
+            f"--replies_for needs the set's own columns, which {source} lacks. Make it with "
+            "`voicegraft prepare --format questions`."
+        )
+
+
 def write_scorer_files(form: str, samples: list[Sample], folder: Path) -> list[str]:
     """Writes a file of each source's written replies, and one of its transcribed speech. Returns their paths."""
     by_source = defaultdict(list)
     for sample in samples:
-        if not sample["published"]:
-            raise VoicegraftError(
-                f"--replies_for needs the set's own columns, which {sample['source']} lacks. Make it with "
-                "`voicegraft prepare --format questions`."
-            )
+        require_published(sample["published"], sample["source"])
         by_source[sample["source"]].append(sample)
     paths = []
     for number, (source, own) in enumerate(by_source.items(), start=1):

@@ -47,7 +47,11 @@ def _message(turn: fields.TrackedRow, place: Place) -> Message:
     refuse_lost_audio(turn, has_speech=bool(message.audio or message.tokens))
     for name in turn.unread():
         place.options.tally.pass_over(f"field messages.{name}")
-    return Answer(**vars(message), answers=tuple(answers)) if answers else message
+    if not answers:
+        return message
+    if not (message.content or message.audio or message.tokens):  # speech needs its own words
+        message = replace(message, content=answers[0])
+    return Answer(**vars(message), answers=tuple(answers))
 
 
 def _listed(row: Row, name: str) -> list[Any]:
