@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
         require_own_outputs(options.out)
     if options.language is not None:
         options.language = language_code(options.language, "--language")
-    keep_freed_memory()
+    if options.device.type == "cpu":
+        keep_freed_memory()
     share, options.device = launched_placement(options.device)
     llm_judge = _llm_judge(options)
     predictor = None

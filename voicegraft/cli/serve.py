@@ -26,7 +26,8 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     except ImportError as error:
         raise VoicegraftError('It needs an extra. Install it with: pip install ".[serve]"') from error
     with _listen(options.host, options.port) as listener:  # before the slow part, which a taken port would waste
-        keep_freed_memory()
+        if options.device.type == "cpu":
+            keep_freed_memory()
         model = speaking_model(options)
         settings = reply_options(options, model)
         conversation = model.conversation(settings)
