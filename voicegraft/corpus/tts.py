@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -70,14 +71,14 @@ class PiperTextToSpeech(TextToSpeech):
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # since each core speaks a text of its own
-        try:
-            session = SplitSession(model, options, torch.bfloat16) if in_bf16 else None
-        except UnknownLayout:
-            if self.precision:
-                raise
-            session = None
-        session = session or onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         settings = self._piper.PiperConfig.from_dict(json.loads(Path(config).read_bytes()))
+        session = None
+        if in_bf16 and self.precision:
+            session = SplitSession(model, options, torch.bfloat16)
+        elif in_bf16 and settings.num_speakers == 1:  # the only kind of voice that the split has been checked on
+            with suppress(UnknownLayout):
+                session = SplitSession(model, options, torch.bfloat16)
+        session = session or onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         return self._piper.PiperVoice(config=settings, session=session)
 
 
