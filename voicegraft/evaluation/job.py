@@ -127,10 +127,6 @@ class Evaluation:
     def run(self, out: Path) -> dict[str, Any]:
         """Returns the summary, or nothing if another process is still at work or is the one to report it."""
         require_own_outputs(out)
-        for batch in self._batches if self.replies_for else ():  # before the slow part
-            if not batch.dialogues.start:
-                first = next(self._cases(batch))
-                require_published(first.dialogue.exchanges[0][1].published, first.source)
         outputs = Outputs(out, self.digest)
         if earlier := self._earlier(outputs):
             say(f"{out} already holds this evaluation. Delete it to score again.")
@@ -138,6 +134,8 @@ class Evaluation:
         own = [number for number in range(len(self._batches)) if self.share.owns(number)]
         if not own:
             return {}
+        if self.replies_for:  # before the slow part
+            self._require_published_sets()
         with JobLock(outputs.lock, job=repr(self._checksums), share=self.share, guarded=out) as lock:
             todo = [number for number in own if not outputs.read_part(number, self._checksums)]
             if len(todo) < len(own):
@@ -161,6 +159,14 @@ class Evaluation:
                 summary = self._publish(list(filter(None, parts)), outputs)
                 outputs.remove_parts(len(parts))
                 return summary
+
+    def _require_published_sets(self) -> None:
+        """Looks at the first turn of each source."""
+        for batch in self._batches:
+            if batch.dialogues.start == 0:
+                case = next(self._cases(batch))
+                _, reply = case.dialogue.exchanges[0]
+                require_published(reply.published, case.source)
 
     @property
     def _settings_as_saved(self) -> dict[str, Any]:
