@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from itertools import count, islice, repeat, takewhile
+from itertools import islice, repeat, takewhile
 from random import Random
 
 import pytest
@@ -134,7 +134,7 @@ def test_replies_that_join_and_leave_a_running_batch_are_those_made_alone(model)
     turns = [said("ab" * (1 + n), 0.3 + n / 2) for n in range(4)]
     wanted = [plain(model.conversation(each).reply(turn)) for each, turn in zip(options, turns, strict=True)]
     batch, streams, replies = RunningBatch(), {}, {}
-    for step in count():
+    for step in range(10_000):  # bounded, so that a lost reply fails the test and does not hang it
         if step in (0, 2, 5, 11):
             number = (0, 2, 5, 11).index(step)
             streams[number] = model.conversation(options[number]).stream_in(batch, turns[number])

@@ -19,7 +19,7 @@ def test_a_window_tells_the_texts_ends_from_what_is_not_yet_written():
 
 
 def test_the_pointer_moves_by_the_median_and_not_by_the_likeliest_advance():
-    assert Pointer(5, 0).moved(torch.tensor([0.4, 0.35, 0.25]).log()) == Pointer(6, 1)
+    assert Pointer(5, 0).moved(torch.tensor([0.4, 0.3, 0.3]).log()) == Pointer(6, 1)
 
 
 def test_the_pointer_moves_on_although_no_single_short_step_makes_that_likely():
